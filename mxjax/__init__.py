@@ -1,0 +1,25 @@
+"""Microscaled numbers in JAX: quantisers, scaled matmuls and training recipes."""
+
+from mxjax import recipes
+from mxjax.formats import Element, Format
+from mxjax.ops.array import MXArray
+from mxjax.ops.matmul import scaled_matmul
+from mxjax.ops.quantize import dequantize, fake_quantize, quantize
+from mxjax.ops.quantizer import Quantizer
+from mxjax.training.dot import dot_general
+from mxjax.training.recipe import Matmul, Recipe
+
+__all__ = [
+    "Element",
+    "Format",
+    "MXArray",
+    "Matmul",
+    "Quantizer",
+    "Recipe",
+    "dequantize",
+    "dot_general",
+    "fake_quantize",
+    "quantize",
+    "recipes",
+    "scaled_matmul",
+]

@@ -1,0 +1,1 @@
+"""Quantised tensors, and the JAX primitives that make, read and multiply them."""

@@ -1,0 +1,223 @@
+"""The scaled matmul primitive."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from mxjax.formats import codes, floats
+from mxjax.ops import backend
+from mxjax.ops.array import MXArray
+from mxjax.ops.blocks import align_leading
+from mxjax.ops.parts import Parts, encode, unpack
+from mxjax.ops.primitive import Primitive
+from mxjax.ops.quantize import (
+    FLOATS,
+    dequantize,
+    dequantize_tangent,
+    fake_quantize,
+    straight_through,
+)
+from mxjax.ops.quantizer import Quantizer
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    """An operand that the matmul quantises on its way in, if at all, and never packs."""
+
+    x: Array
+    key: Array | None
+    quantizer: Quantizer | None = dataclasses.field(metadata={"static": True})
+    axis: int = dataclasses.field(metadata={"static": True})
+
+
+Operand = MXArray | Floats
+
+
+def scaled_matmul(a: MXArray, b: MXArray, c: ArrayLike | None = None) -> Array:
+    """`c + a @ b` in float32, for quantised matrices.
+
+    Args:
+        a: Shape `[..., M, K]`, blocked along axis -1.
+        b: Shape `[..., K, N]`, blocked along axis -2. Leading axes broadcast.
+        c: The accumulator's starting value, which broadcasts to `[..., M, N]`. Tensor scales
+            multiply the finished accumulator, so operands that have them take no `c`.
+
+    Examples:
+        >>> from mxjax import quantize
+        >>> a = quantize(jnp.ones((1, 64)), "mxfp8")
+        >>> b = quantize(jnp.ones((64, 2)), "mxfp4", axis=0)
+        >>> print(scaled_matmul(a, b))
+        [[64. 64.]]
+    """
+    return matmul(*checked_operands(a, b, c))
+
+
+def matmul(a: Operand, b: Operand, c: Array | None = None) -> Array:
+    """Contracts each operand's blocked axis, which may be either of its last two."""
+    return scaled_matmul_p(a, b, c)[0]
+
+
+def checked_operands(
+    a: MXArray, b: MXArray, c: ArrayLike | None
+) -> tuple[MXArray, MXArray, Array | None]:
+    """The arguments of `scaled_matmul`, once they are known to fit together."""
+    for name, x, axis in (("a", a, -1), ("b", b, -2)):
+        if not isinstance(x, MXArray):
+            raise TypeError(
+                f"{name} must be an MXArray; got {type(x).__name__}. Call "
+                f"quantize({name}, format, axis={axis}), or use dot_general with a recipe."
+            )
+        x.check()
+        if x.ndim < 2:
+            raise ValueError(f"{name} must have two axes or more; got {x}. Reshape it first.")
+    a, b = along(a, -1), along(b, -2)
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"Shapes must be [..., M, K] and [..., K, N]; got {a.shape} and {b.shape}."
+        )
+    shape = (*jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if c is None:
+        return a, b, None
+    if a.tensor_scale is not None or b.tensor_scale is not None:
+        raise ValueError(
+            "Tensor scales multiply the finished accumulator, so they would scale c too. "
+            "Add c to the result instead."
+        )
+    c = jnp.asarray(c, jnp.float32 if isinstance(c, int | float) else None)
+    if c.dtype not in FLOATS:
+        raise TypeError(f"c must be float32, or a narrower float; got {c.dtype}. Convert it.")
+    fits = all(n in (1, m) for n, m in zip(c.shape[::-1], shape[::-1], strict=False))
+    if c.ndim > len(shape) or not fits:
+        raise ValueError(f"c must broadcast to the result's shape {shape}; got {c.shape}.")
+    return a, b, c
+
+
+def along(x: MXArray, axis: int) -> MXArray:
+    """`x` blocked along `axis`. Only scales that favour no axis allow a change."""
+    if x.axis == axis:
+        return x
+    per_row = x.tensor_scale is not None and x.tensor_scale.ndim > x.ndim + min(x.axis, axis)
+    if not per_row and x.format.block is None and x.format.element.bits == 8:
+        return dataclasses.replace(x, axis=axis, length=x.shape[axis])
+    if not per_row and (x.format.block is None or x.format.tiled and axis >= -2):
+        return MXArray.from_codes(x.codes, x.scales, x.format, axis, x.tensor_scale)
+    raise ValueError(
+        f"{x} is scaled along axis {x.axis}, but this matmul contracts its axis {axis}. "
+        f"Quantise it with axis={axis}."
+    )
+
+
+def _parts(operand: Operand, platform: str | None) -> Parts | Array:
+    if isinstance(operand, MXArray):
+        return unpack(operand)
+    if operand.quantizer is None:
+        return operand.x
+    return encode(operand.x, operand.key, None, operand.quantizer, operand.axis, platform)
+
+
+def _exact_values(a: Parts | Array, b: Parts | Array, platform: str | None) -> list[Array]:
+    """Both operands without their tensor scales, in the fastest type that holds them."""
+    short = (platform != "cpu" or backend.cpu_multiplies_bfloat16()) and all(
+        backend.fits_bfloat16(x.blocks.format) if isinstance(x, Parts) else x.dtype == jnp.bfloat16
+        for x in (a, b)
+    )
+    convert = codes.cut_to_bfloat16 if short else floats.from_bits
+    return [
+        x.blocks.join(convert(x.block_scaled()))
+        if isinstance(x, Parts)
+        else convert(codes.widen(x))
+        for x in (a, b)
+    ]
+
+
+def _tensor_scale(x: Parts | Array, axis: int, contracted: int) -> Array | None:
+    if not isinstance(x, Parts) or x.tensor_scale is None:
+        return None
+    scale = floats.signed_float64(align_leading(x.tensor_scale, len(x.blocks.shape)))
+    return scale if axis == contracted else scale.mT
+
+
+def _product(a: Operand, b: Operand, c: Array | None, platform: str | None) -> Array:
+    left, right = _parts(a, platform), _parts(b, platform)
+    x, y = _exact_values(left, right, platform)
+    total = backend.matmul(x, a.axis, y, b.axis, platform)
+    if c is not None:
+        start = floats.from_bits(codes.widen(c))
+        total = jnp.broadcast_to(start, total.shape) if x.shape[a.axis] == 0 else total + start
+    scales = [_tensor_scale(left, a.axis, -1), _tensor_scale(right, b.axis, -2)]
+    if not (present := [scale for scale in scales if scale is not None]):
+        return total
+    # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
+    alpha = jax.lax.reduce_precision(functools.reduce(jnp.multiply, present), 11, 23)
+    return (total.astype(jnp.float64) * alpha).astype(jnp.float32)
+
+
+def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
+    """How an explicit mesh shards the result: as the operands' other axes, each mesh axis once."""
+    left, right = (jax.typeof(x.data if isinstance(x, MXArray) else x.x).sharding for x in (a, b))
+    if not (left.mesh.explicit_axes or right.mesh.explicit_axes):
+        return None
+    rank = max(len(left.spec), len(right.spec))
+    p, q = ((None,) * (rank - len(s.spec)) + tuple(s.spec) for s in (left, right))
+    wanted = [
+        *(i or j for i, j in zip(p[:-2], q[:-2], strict=True)),
+        p[-3 - a.axis],
+        q[-3 - b.axis],
+    ]
+    spec: list[Any] = []
+    used: set[Any] = set()
+    for entry in wanted:
+        names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
+        spec.append(None if names & used else entry)
+        used |= names
+    return PartitionSpec(*spec)
+
+
+def _sharded_product(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
+    product = functools.partial(_product, **params)
+    if (spec := _result_spec(a, b)) is None:
+        return product(a, b, c)
+    return jax.sharding.auto_axes(product, out_sharding=spec)(a, b, c)
+
+
+def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
+    """The product rule on the decoded operands, straight through every rounding."""
+
+    def value(x: Operand) -> Array:
+        if isinstance(x, MXArray):
+            return dequantize(x)
+        wide = x.x.astype(jnp.float32)
+        return wide if x.quantizer is None else fake_quantize(wide, x.quantizer, x.axis, key=x.key)
+
+    def change(x: Operand, dot: Any) -> Array | None:
+        if not jax.tree.leaves(dot):
+            return None
+        if isinstance(x, MXArray):
+            return dequantize_tangent([x], [dot], jnp.float32)
+        return straight_through(dot.x, x.x, x.quantizer, x.axis).astype(jnp.float32)
+
+    def times(x: Array, y: Array) -> Array:
+        x, y = (x if a.axis == -1 else x.mT), (y if b.axis == -2 else y.mT)
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.matmul(x, y, precision="highest", out_sharding=_result_spec(a, b))
+
+    a, b, c = primals
+    terms = []
+    if (dot := change(a, dots[0])) is not None:
+        terms.append(times(dot, value(b)))
+    if (dot := change(b, dots[1])) is not None:
+        terms.append(times(value(a), dot))
+    if dots[2] is not None:
+        result = jax.eval_shape(functools.partial(matmul, **params), a, b, c)
+        terms.append(jnp.broadcast_to(dots[2].astype(jnp.float32), result.shape))
+    return functools.reduce(jnp.add, terms)
+
+
+scaled_matmul_p = Primitive("mx_scaled_matmul", _sharded_product, _tangent)

@@ -1,0 +1,111 @@
+"""A quantised tensor taken apart: the form between floats, packed storage and a matmul."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from mxjax.formats import codes
+from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN
+from mxjax.ops.array import MXArray, load, store
+from mxjax.ops.blocks import Blocks
+from mxjax.ops.noise import random_bits
+from mxjax.ops.quantizer import Quantizer
+from mxjax.ops.scale_rules import choose_scales
+from mxjax.ops.scales import Scales
+
+
+class Parts(NamedTuple):
+    """Elements and scales in the split view. The compiler drops the fields that go unused.
+
+    Attributes:
+        sign: Each element's float32 sign bit.
+        magnitude: Each element's float32 magnitude.
+        code: Each element's code.
+        tensor_scale: As an `MXArray` holds it.
+        in_range: Whether every element times its scale is known to be finite.
+    """
+
+    blocks: Blocks
+    sign: Array
+    magnitude: Array
+    code: Array
+    scales: Scales
+    tensor_scale: Array | None
+    in_range: bool
+
+    def block_scaled(self) -> Array:
+        """Float32 patterns of elements times block scales, in the split view."""
+        return self.scales.times_block(self.sign, self.magnitude, in_range=self.in_range)
+
+    def values(self, dtype: jnp.dtype) -> Array:
+        """The tensor that the parts stand for."""
+        return self.blocks.join(codes.narrow(self.scales.times_tensor(self.block_scaled()), dtype))
+
+    def pack(self) -> MXArray:
+        """The parts in packed storage."""
+        blocks, block = self.blocks, self.scales.block
+        return MXArray(
+            store(blocks.join(self.code), blocks.format.element.bits, blocks.axis),
+            None if block is None else block.squeeze(blocks.within).astype(jnp.uint8),
+            self.tensor_scale,
+            blocks.format,
+            blocks.axis,
+            blocks.shape[blocks.axis],
+        )
+
+
+def unpack(array: MXArray) -> Parts:
+    """Takes packed storage apart."""
+    blocks = Blocks(array.shape, array.format, array.axis)
+    padded = blocks.scales_shape[array.axis] * blocks.size
+    code = blocks.split(load(array, padded))
+    scales = Scales(
+        array.format,
+        None if array.scales is None else blocks.spread(array.scales.astype(jnp.int32)),
+        None if array.tensor_scale is None else blocks.spread(array.tensor_scale),
+    )
+    sign, magnitude = codes.decode(code, array.format.element)
+    return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
+
+
+def measure(
+    x: Array, given: Array | None, quantizer: Quantizer, axis: int, platform: str | None
+) -> tuple[Blocks, Array, Scales]:
+    """Cuts floats into blocks; returns those, the float32 patterns in them and their scales."""
+    blocks = Blocks(x.shape, quantizer.format, axis)
+    bits = codes.widen(blocks.split(x))
+    return blocks, bits, choose_scales(bits & MAGNITUDE, given, quantizer, blocks, platform)
+
+
+def encode(
+    x: Array,
+    key: Array | None,
+    given: Array | None,
+    quantizer: Quantizer,
+    axis: int,
+    platform: str | None,
+) -> Parts:
+    """Quantises floats, under a `given` tensor scale or their own."""
+    format, element = quantizer.format, quantizer.format.element
+    blocks, bits, scales = measure(x, given, quantizer, axis, platform)
+    noise = None if key is None else random_bits(key, bits.shape)
+    magnitude, code = scales.round(bits & MAGNITUDE, quantizer, noise)
+    sign = bits & SIGN
+    code = codes.attach_sign(sign, code, element)
+    if not element.has_negative_zero:
+        sign = jnp.where(magnitude == 0, 0, sign)
+    if format.scale is None:  # No scale can be NaN in an element's place.
+        assert element.nan_code is not None
+        finite = bits & INF != INF
+        magnitude, code = (
+            jnp.where(finite, magnitude, NAN),
+            jnp.where(finite, code, element.nan_code),
+        )
+    else:
+        code = jnp.where(scales.block == format.scale.nan_code, 0, code)
+    tensor_scale = scales.tensor
+    if tensor_scale is not None:
+        shape = blocks.rows_shape if quantizer.per_row else ()
+        tensor_scale = tensor_scale.reshape(shape if given is None else given.shape)
+    return Parts(blocks, sign, magnitude, code, scales, tensor_scale, format.scale is not None)

@@ -1,0 +1,1 @@
+"""Matmuls whose forward and backward passes are quantised by a recipe."""

@@ -1,0 +1,106 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import mxjax as mx
+from mxjax.ops import backend
+from tests.support import MATMUL, NAMED, assert_same_bits, normal
+
+ROWS = mx.Quantizer("nvfp4", per_row=True)
+WIDE = mx.Format("int8", 16, "e4m3")  # Its values have more bits than bfloat16.
+
+
+def decoded(q):
+    return np.asarray(mx.dequantize(q), float)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [*zip(NAMED, NAMED[::-1], strict=True), (ROWS, ROWS), (WIDE, WIDE)], ids=str
+)
+def test_operands_are_exact(left, right):
+    a, b = mx.quantize(normal(5, 70), left), mx.quantize(normal(70, 9), right, axis=0)
+    np.testing.assert_allclose(mx.scaled_matmul(a, b), decoded(a) @ decoded(b), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((2, 3), (2, 3)), ((2, 3), ()), ((), (3,)), ((2, 1), (3,))], ids=str
+)
+def test_leading_axes_and_c_broadcast(left, right):
+    a, b = (
+        mx.quantize(normal(*left, 4, 40), "mxfp4"),
+        mx.quantize(normal(*right, 40, 5), "mxfp4", -2),
+    )
+    c = normal(5)
+    assert_same_bits(mx.scaled_matmul(a, b, c), (decoded(a) @ decoded(b) + c).astype(np.float32))
+
+
+def test_ones():
+    codes, scales = np.full((1, 4, 64), 0x38), np.full((1, 4, 2), 127)
+    a = mx.MXArray.from_codes(codes, scales, "mxfp8")
+    b = mx.MXArray.from_codes(codes.mT, scales.mT, "mxfp8", axis=-2)
+    assert_same_bits(mx.scaled_matmul(a, b), np.full((1, 4, 4), 64, np.float32))
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", mx.Format("e2m1", (16, 16))], ids=str)
+def test_scales_that_favour_no_axis_serve_both(format):
+    q = mx.quantize(normal(40, 40), format)
+    np.testing.assert_allclose(mx.scaled_matmul(q, q), decoded(q) @ decoded(q), atol=1e-5)
+
+
+@pytest.mark.parametrize(("left", "right"), [(1e-17, 1e-17), (1e35, 1e-35), (1e-38, 1e30)])
+def test_tensor_scales_neither_underflow_nor_overflow(left, right):
+    a = mx.quantize(np.abs(normal(2, 32)) * np.float32(left), "nvfp4")
+    b = mx.quantize(np.abs(normal(32, 2)) * np.float32(right), "nvfp4", axis=0)
+    np.testing.assert_allclose(mx.scaled_matmul(a, b), decoded(a) @ decoded(b), rtol=1e-5)
+
+
+def test_empty():
+    a, b = mx.quantize(normal(2, 0), "mxfp4"), mx.quantize(normal(0, 3), "mxfp4", axis=0)
+    assert_same_bits(mx.scaled_matmul(a, b), np.zeros((2, 3), np.float32))
+    c = np.float32([[1, -0.0, 1e-40], [np.inf, 2, 3]])
+    assert_same_bits(mx.scaled_matmul(a, b, c), c)
+    a, b = mx.quantize(normal(0, 4), "mxfp4"), mx.quantize(normal(4, 3), "mxfp4", axis=0)
+    assert mx.scaled_matmul(a, b).shape == (0, 3)
+
+
+def dots(f, *args, platform):
+    text = jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    return re.findall(r"stablehlo.dot_general.*", text)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+@pytest.mark.parametrize("recipe", [mx.recipes.qat("mxfp4", "mxfp8"), mx.recipes.ocp(WIDE)])
+def test_no_float32_operand_can_become_tf32(recipe, platform):
+    step = jax.value_and_grad(
+        lambda x, w: mx.dot_general(x, w, MATMUL, recipe=recipe).sum(), (0, 1)
+    )
+    found = dots(step, normal(32, 32), normal(32, 32), platform=platform)
+    assert found and all("xbf16>" in dot or "HIGHEST, HIGHEST" in dot for dot in found)
+
+
+@pytest.mark.parametrize(("native", "operand"), [(True, "32xbf16>"), (False, "32xf32>")])
+def test_a_cpu_gets_bfloat16_only_if_it_can_multiply_it(monkeypatch, native, operand):
+    monkeypatch.setattr(backend, "cpu_multiplies_bfloat16", lambda: native)
+    a, b = mx.quantize(normal(6 + native, 32), "mxfp4"), mx.quantize(normal(32, 7), "mxfp4", 0)
+    [dot] = dots(mx.scaled_matmul, a, b, platform="cpu")
+    assert operand in dot
+    assert_same_bits(mx.scaled_matmul(a, b), (decoded(a) @ decoded(b)).astype(np.float32))
+
+
+def test_operands_that_do_not_fit():
+    x = normal(32, 32)
+    a, b = mx.quantize(x, "mxfp4"), mx.quantize(x, "mxfp4", axis=0)
+    for arguments, message in [
+        ((x, b), r"quantize\(a, format, axis=-1\)"),
+        ((a, a), "Quantise it with axis=-2"),
+        ((mx.quantize(x, mx.Quantizer("fp8_e4m3", per_row=True), 0), b), "with axis=-1"),
+        ((mx.quantize(x[0], "mxfp4"), b), "two axes"),
+        ((a, mx.quantize(x[:5], "mxfp4", 0)), r"got \(32, 32\) and \(5, 32\)"),
+        ((a, b, x[:5]), "c must broadcast"),
+        ((a, b, x.astype(np.int32)), "got int32"),
+        ((mx.quantize(x, "nvfp4"), b, x), "Add c to the result"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            mx.scaled_matmul(*arguments)
