@@ -1,6 +1,6 @@
 """Microscaled numbers in JAX: quantisers, scaled matmuls and training recipes."""
 
-from mxjax import recipes
+from mxjax import hardware, recipes
 from mxjax.formats import Element, Format
 from mxjax.ops.array import MXArray
 from mxjax.ops.matmul import scaled_matmul
@@ -19,6 +19,7 @@ __all__ = [
     "dequantize",
     "dot_general",
     "fake_quantize",
+    "hardware",
     "quantize",
     "recipes",
     "scaled_matmul",

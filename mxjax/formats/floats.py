@@ -102,6 +102,18 @@ def from_float64(value: Array) -> Array:
     return jnp.where(normal <= MIN_NORMAL, units, normal)
 
 
+def signed_bits(value: Array) -> Array:
+    """The float32 pattern nearest to a float64, with gradual underflow."""
+    return from_float64(jnp.abs(value)) | jnp.where(jnp.signbit(value), jnp.int32(SIGN), 0)
+
+
+def lowest_bit(magnitude: Array) -> Array:
+    """The exponent of the lowest set bit of a normal number; below -126 for a subnormal one."""
+    significand = magnitude | MIN_NORMAL
+    alone = to_bits((significand & -significand).astype(jnp.float32))
+    return (magnitude >> 23) + (alone >> 23) - (127 + 150)
+
+
 def round_to_odd(quotient: Array) -> Array:
     """The magnitude of a computed float64 quotient, in a form that can be rounded once more.
 

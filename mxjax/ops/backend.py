@@ -7,8 +7,9 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax.formats import Format
+from mxjax.formats import codes, floats
 from mxjax.formats.fusion import materialize
+from mxjax.ops.parts import Parts
 
 
 @functools.cache
@@ -18,26 +19,44 @@ def cpu_multiplies_bfloat16() -> bool:
     return info.exists() and re.search(r"\b(avx512|amx)_bf16\b", info.read_text()) is not None
 
 
-def fits_bfloat16(format: Format) -> bool:
-    """Whether an element times a block scale has at most bfloat16's eight significant bits."""
-    scale_bits = (
-        0 if format.scale is None or format.power_of_two else format.scale.mantissa_bits + 1
-    )
-    return format.element.mantissa_bits + 1 + scale_bits <= 8
+def _fits_bfloat16(x: Parts | Array) -> bool:
+    """Whether an operand, without its tensor scale, has at most eight significant bits."""
+    if not isinstance(x, Parts):
+        return x.dtype == jnp.bfloat16
+    element, scale = x.blocks.format.element, x.blocks.format.scale
+    scale_bits = scale.mantissa_bits + 1 if scale and scale.mantissa_bits else 0
+    return element.mantissa_bits + 1 + scale_bits <= 8
 
 
-def matmul(a: Array, a_axis: int, b: Array, b_axis: int, platform: str | None) -> Array:
-    """Contracts one of the last two axes of each operand, accumulating in float32."""
-    if a_axis == -2:
-        a = a.mT
-        if platform == "cpu":  # XLA's fast kernels read the left operand by rows only.
-            a = materialize(a)
-    # HIGHEST keeps float32 operands out of TF32.
-    precision = lax.Precision.DEFAULT if a.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+def _values(x: Parts | Array, short: bool) -> Array:
+    bits = x.blocks.join(x.block_scaled()) if isinstance(x, Parts) else codes.widen(x)
+    return codes.cut_to_bfloat16(bits) if short else floats.from_bits(bits)
+
+
+def matmul(
+    left: Parts | Array,
+    left_axis: int,
+    right: Parts | Array,
+    right_axis: int,
+    c: Array | None,
+    platform: str | None,
+) -> Array:
+    """Contracts one of the last two axes of each operand, leaving tensor scales out."""
+    short = _fits_bfloat16(left) and _fits_bfloat16(right)
+    short = short and (platform != "cpu" or cpu_multiplies_bfloat16())
+    a, b = _values(left, short), _values(right, short)
+    if left_axis == -2:
+        a = materialize(a.mT)  # XLA's fast CPU kernels read the left operand by rows only.
     batch: tuple[int, ...] = ()
     if b.ndim > 2:
         shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (jnp.broadcast_to(x, shape + x.shape[-2:]) for x in (a, b))
         batch = tuple(range(len(shape)))
-    dimensions = ((a.ndim - 1,), (b.ndim + b_axis,)), (batch, batch)
-    return lax.dot_general(a, b, dimensions, precision, jnp.float32)
+    dimensions = ((a.ndim - 1,), (b.ndim + right_axis,)), (batch, batch)
+    # HIGHEST keeps float32 operands out of TF32.
+    precision = lax.Precision.DEFAULT if short else lax.Precision.HIGHEST
+    total = lax.dot_general(a, b, dimensions, precision, jnp.float32)
+    if c is None:
+        return total
+    start = floats.from_bits(codes.widen(c))
+    return total + start if a.shape[-1] != 0 else jnp.broadcast_to(start, total.shape)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from mxjax.formats import codes, floats
-from mxjax.ops import backend
+from mxjax._hardware.devices import Arithmetic, HardwareLike, as_arithmetic
+from mxjax._hardware.matmul import certain_outputs, multiply
+from mxjax._hardware.model import Model
+from mxjax.formats import floats
+from mxjax.ops import backend, units
 from mxjax.ops.array import MXArray
 from mxjax.ops.blocks import align_leading
 from mxjax.ops.parts import Parts, encode, unpack
@@ -40,7 +44,9 @@ class Floats:
 Operand = MXArray | Floats
 
 
-def scaled_matmul(a: MXArray, b: MXArray, c: ArrayLike | None = None) -> Array:
+def scaled_matmul(
+    a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: HardwareLike = None
+) -> Array:
     """`c + a @ b` in float32, for quantised matrices.
 
     Args:
@@ -48,6 +54,8 @@ def scaled_matmul(a: MXArray, b: MXArray, c: ArrayLike | None = None) -> Array:
         b: Shape `[..., K, N]`, blocked along axis -2. Leading axes broadcast.
         c: The accumulator's starting value, which broadcasts to `[..., M, N]`. Tensor scales
             multiply the finished accumulator, so operands that have them take no `c`.
+        hardware: How products are added: `None` for the backend's own float32 matmul, `"ideal"` for
+            the exact sum rounded once, or a `mxjax.hardware.Model` or its name.
 
     Examples:
         >>> from mxjax import quantize
@@ -56,15 +64,33 @@ def scaled_matmul(a: MXArray, b: MXArray, c: ArrayLike | None = None) -> Array:
         >>> print(scaled_matmul(a, b))
         [[64. 64.]]
     """
-    return matmul(*checked_operands(a, b, c))
+    return matmul(*_checked_operands(a, b, c), hardware=as_arithmetic(hardware))
 
 
-def matmul(a: Operand, b: Operand, c: Array | None = None) -> Array:
+def certain(a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Model | str) -> Array:
+    """For each output of `scaled_matmul`, whether the unit reaches it without ever rounding.
+
+    Such an output is the exact sum. It holds for any grouping, order and rounding modes, given
+    adders as wide as the model's, so it can be trusted even where the model is only inferred. The
+    test is sufficient but not necessary, and speaks of the accumulator, before any tensor scale.
+
+    Examples:
+        >>> from mxjax import quantize
+        >>> a = quantize(jnp.array([[1.0, 1.0], [1.0, 2**-14]]), "mxfp8")
+        >>> print(certain(a, quantize(jnp.ones((2, 1)), "mxfp8", axis=0), hardware="gfx950").T)
+        [[ True False]]
+    """
+    if not isinstance(model := as_arithmetic(hardware), Model):
+        raise ValueError(f"certain needs a device, such as hardware='gfx950'; got {hardware!r}.")
+    return _certain_p(*_checked_operands(a, b, c), model=model)[0]
+
+
+def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmetic) -> Array:
     """Contracts each operand's blocked axis, which may be either of its last two."""
-    return scaled_matmul_p(a, b, c)[0]
+    return scaled_matmul_p(a, b, c, hardware=hardware)[0]
 
 
-def checked_operands(
+def _checked_operands(
     a: MXArray, b: MXArray, c: ArrayLike | None
 ) -> tuple[MXArray, MXArray, Array | None]:
     """The arguments of `scaled_matmul`, once they are known to fit together."""
@@ -122,41 +148,35 @@ def _parts(operand: Operand, platform: str | None) -> Parts | Array:
     return encode(operand.x, operand.key, None, operand.quantizer, operand.axis, platform)
 
 
-def _exact_values(a: Parts | Array, b: Parts | Array, platform: str | None) -> list[Array]:
-    """Both operands without their tensor scales, in the fastest type that holds them."""
-    short = (platform != "cpu" or backend.cpu_multiplies_bfloat16()) and all(
-        backend.fits_bfloat16(x.blocks.format) if isinstance(x, Parts) else x.dtype == jnp.bfloat16
-        for x in (a, b)
-    )
-    convert = codes.cut_to_bfloat16 if short else floats.from_bits
-    return [
-        x.blocks.join(convert(x.block_scaled()))
-        if isinstance(x, Parts)
-        else convert(codes.widen(x))
-        for x in (a, b)
-    ]
-
-
-def _tensor_scale(x: Parts | Array, axis: int, contracted: int) -> Array | None:
-    if not isinstance(x, Parts) or x.tensor_scale is None:
-        return None
-    scale = floats.signed_float64(align_leading(x.tensor_scale, len(x.blocks.shape)))
-    return scale if axis == contracted else scale.mT
-
-
-def _product(a: Operand, b: Operand, c: Array | None, platform: str | None) -> Array:
+def _product(
+    a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, platform: str | None
+) -> Array:
     left, right = _parts(a, platform), _parts(b, platform)
-    x, y = _exact_values(left, right, platform)
-    total = backend.matmul(x, a.axis, y, b.axis, platform)
-    if c is not None:
-        start = floats.from_bits(codes.widen(c))
-        total = jnp.broadcast_to(start, total.shape) if x.shape[a.axis] == 0 else total + start
-    scales = [_tensor_scale(left, a.axis, -1), _tensor_scale(right, b.axis, -2)]
-    if not (present := [scale for scale in scales if scale is not None]):
+    if hardware is None:
+        total = backend.matmul(left, a.axis, right, b.axis, c, platform)
+    else:
+        assert isinstance(left, Parts) and isinstance(right, Parts)
+        model = hardware if isinstance(hardware, Model) else None
+        total = floats.from_bits(units.run(multiply, left, right, c, model, platform))
+
+    scales = []
+    for parts, transposed in ((left, a.axis == -2), (right, b.axis == -1)):
+        if isinstance(parts, Parts) and parts.tensor_scale is not None:
+            scale = align_leading(parts.tensor_scale, len(parts.blocks.shape))
+            scales.append(floats.signed_float64(scale.mT if transposed else scale))
+    if not scales:
         return total
     # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
-    alpha = jax.lax.reduce_precision(functools.reduce(jnp.multiply, present), 11, 23)
-    return (total.astype(jnp.float64) * alpha).astype(jnp.float32)
+    alpha = jax.lax.reduce_precision(functools.reduce(jnp.multiply, scales), 11, 23)
+    if hardware is None:
+        return (total.astype(jnp.float64) * alpha).astype(jnp.float32)
+    scaled = floats.signed_float64(total) * alpha
+    nan = jnp.where(jnp.isnan(total), total, jnp.nan)
+    return jnp.where(jnp.isnan(scaled), nan, floats.from_bits(floats.signed_bits(scaled)))
+
+
+def _certain(a: MXArray, b: MXArray, c: Array | None, model: Model, platform: str | None) -> Array:
+    return units.run(certain_outputs, unpack(a), unpack(b), c, model, platform)
 
 
 def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
@@ -180,11 +200,16 @@ def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
     return PartitionSpec(*spec)
 
 
-def _sharded_product(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
-    product = functools.partial(_product, **params)
-    if (spec := _result_spec(a, b)) is None:
+def _sharded(function: Callable[..., Array]) -> Callable[..., Array]:
+    """On an explicit mesh, fixes how the result is sharded and leaves the rest to the compiler."""
+
+    def wrapper(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
+        product = functools.partial(function, **params)
+        if (spec := _result_spec(a, b)) is not None:
+            product = jax.sharding.auto_axes(product, out_sharding=spec)
         return product(a, b, c)
-    return jax.sharding.auto_axes(product, out_sharding=spec)(a, b, c)
+
+    return wrapper
 
 
 def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
@@ -220,4 +245,5 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-scaled_matmul_p = Primitive("mx_scaled_matmul", _sharded_product, _tangent)
+scaled_matmul_p = Primitive("mx_scaled_matmul", _sharded(_product), _tangent)
+_certain_p = Primitive("mx_certain", _sharded(_certain))

@@ -40,7 +40,7 @@ class Parts(NamedTuple):
 
     def values(self, dtype: jnp.dtype) -> Array:
         """The tensor that the parts stand for."""
-        return self.blocks.join(codes.narrow(self.scales.times_tensor(self.block_scaled()), dtype))
+        return codes.narrow(self.blocks.join(self.scales.times_tensor(self.block_scaled())), dtype)
 
     def pack(self) -> MXArray:
         """The parts in packed storage."""
@@ -74,7 +74,7 @@ def measure(
 ) -> tuple[Blocks, Array, Scales]:
     """Cuts floats into blocks; returns those, the float32 patterns in them and their scales."""
     blocks = Blocks(x.shape, quantizer.format, axis)
-    bits = codes.widen(blocks.split(x))
+    bits = blocks.split(codes.widen(x))  # Padding bfloat16 itself can flush its subnormals.
     return blocks, bits, choose_scales(bits & MAGNITUDE, given, quantizer, blocks, platform)
 
 

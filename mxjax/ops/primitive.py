@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from mxjax.formats.floats import wide_types
 
-# XLA keeps to 256-bit vectors by default. Only an outermost jit, so an eager call, can ask for more.
+# XLA keeps to 256-bit vectors by default. Only an outermost jit, as in an eager call, gets more.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 Mapped = tuple[tuple[int | None, ...], ...]

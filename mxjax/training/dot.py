@@ -130,7 +130,9 @@ def _operands(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
-    return matmul(*_operands(recipe.forward, x, w, (-1, -2), key, 0))
+    return matmul(
+        *_operands(recipe.forward, x, w, (-1, -2), key, 0), hardware=recipe.forward.hardware
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -167,18 +169,18 @@ def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
 def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> tuple[Array, Any]:
     operands = _operands(recipe.forward, x, w, (-1, -2), key, 0)
     (a, saved_x), (b, saved_w) = (_save(operand, recipe) for operand in operands)
-    return matmul(a, b), (saved_x, saved_w, key)
+    return matmul(a, b, hardware=recipe.forward.hardware), (saved_x, saved_w, key)
 
 
 def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
     x, w, key = residuals
     dx = dw = None
     if x.type is not None:
-        product = matmul(*_operands(recipe.dgrad, dy, w.floats(), (-1, -1), key, 2))
-        dx = x.cotangent(product, recipe.forward.lhs, -1)
+        operands = _operands(recipe.dgrad, dy, w.floats(), (-1, -1), key, 2)
+        dx = x.cotangent(matmul(*operands, hardware=recipe.dgrad.hardware), recipe.forward.lhs, -1)
     if w.type is not None:
-        product = matmul(*_operands(recipe.wgrad, x.floats(), dy, (-2, -2), key, 4))
-        dw = w.cotangent(product, recipe.forward.rhs, -2)
+        operands = _operands(recipe.wgrad, x.floats(), dy, (-2, -2), key, 4)
+        dw = w.cotangent(matmul(*operands, hardware=recipe.wgrad.hardware), recipe.forward.rhs, -2)
     return dx, dw, None
 
 

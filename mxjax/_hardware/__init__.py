@@ -1,0 +1,1 @@
+"""Matrix units as data, and their arithmetic. `mxjax.hardware` is the public face."""

@@ -1,0 +1,165 @@
+"""The parameters that describe how a matrix unit adds up a dot product."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple, get_args
+
+from mxjax._choices import check_choice
+from mxjax.formats import FORMATS, Element, Format
+
+Evidence = Literal["silicon", "published", "inferred"]
+Cut = Literal["toward_zero", "down", "nearest_even"]
+
+EXACT_BITS = 53  # Sums are whole numbers held in float64.
+
+
+class Input(NamedTuple):
+    """An operand's format as an instruction sees it: without tiles or a tensor scale."""
+
+    element: Element
+    block: int | None = None
+    scale: Element | None = None
+
+    @classmethod
+    def of(cls, format: Format) -> "Input":
+        return cls(format.element, format.block_size, format.scale)
+
+    def __str__(self) -> str:
+        if name := next((n for n, format in FORMATS.items() if Input.of(format) == self), None):
+            return name
+        scales = f"{self.scale.name} per {self.block}" if self.scale else "unscaled"
+        return f"{self.element.name} ({scales})"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model:
+    """A matrix unit. `docs/hardware.md` walks through the algorithm that these fields steer.
+
+    A width counts the fraction bits that survive below the exponent being aligned to.
+
+    Attributes:
+        name: What tables call it.
+        evidence: `"silicon"` if it matches recorded hardware results, `"published"` if it matches a
+            model that its authors validated, and otherwise `"inferred"`, as is every derived model.
+        inputs: The pairs of formats that it can multiply.
+        products_per_step: How many products are added before the accumulator is rounded.
+        products_per_group: How many products of a step are summed first.
+        interleaved_groups: Whether products are dealt out to the groups in turn.
+        group_exponent: Whether a group's exponent is its `"largest"` product's or its `"scales"`'.
+        group_bits: Width of a product within its group; `None` sums groups exactly.
+        group_rounding: How products are cut to that width.
+        min_exponent: A floor under the exponent that groups are aligned to.
+        sum_bits: Width of a group within the step's sum.
+        sum_rounding: How groups are cut to that width.
+        c_joins: Whether the accumulator's exponent counts `"early"`, when the groups are aligned,
+            or `"late"`, once they have been summed.
+        late_sum_bits: Width of that sum beside a late accumulator, rounding down.
+        c_bits: Width of the accumulator.
+        c_rounding: How the accumulator is cut to that width.
+        c_dropped_beyond: The accumulator counts as zero if it is more binades down than this.
+        normalized_bits: Width of the normalised total before its last rounding, rounding down.
+        result_bits: Fraction bits of the result.
+        result_rounding: How the total is cut to that width.
+        products_overflow: Whether a product of 2^128 or more counts as an infinity.
+        signed_scales: Whether bit 7 of an E4M3 scale is a sign; if not, it is ignored.
+        nan_bits: The float32 pattern of every NaN result.
+        fp4_path: Another model, which takes over for the inputs that it lists.
+    """
+
+    name: str
+    evidence: Evidence = dataclasses.field(default="inferred", init=False)
+    inputs: frozenset[tuple[Input, Input]] = dataclasses.field(repr=False)
+    products_per_step: int
+    products_per_group: int = 1
+    interleaved_groups: bool = False
+    group_exponent: Literal["largest", "scales"] = "largest"
+    group_bits: int | None = None
+    group_rounding: Cut = "toward_zero"
+    min_exponent: int | None = None
+    sum_bits: int
+    sum_rounding: Cut = "toward_zero"
+    c_joins: Literal["early", "late"] = "early"
+    late_sum_bits: int | None = None
+    c_bits: int
+    c_rounding: Cut = "toward_zero"
+    c_dropped_beyond: int | None = None
+    normalized_bits: int | None = None
+    result_bits: int = 23
+    result_rounding: Cut = "toward_zero"
+    products_overflow: bool = False
+    signed_scales: bool = True
+    nan_bits: int = 0x7FFFFFFF
+    fp4_path: "Model | None" = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for stage in ("group", "sum", "c", "result"):
+            check_choice(f"{stage}_rounding", getattr(self, f"{stage}_rounding"), get_args(Cut))
+        check_choice("group_exponent", self.group_exponent, ("largest", "scales"))
+        check_choice("c_joins", self.c_joins, ("early", "late"))
+        sizes = [1 << n for n in range(8)]
+        step, group = self.products_per_step, self.products_per_group
+        if step not in sizes or group not in sizes or group > step:
+            raise ValueError(
+                f"products_per_step={step} and products_per_group={group} must be powers of two up "
+                "to 128, and a group must fit in a step."
+            )
+        if (self.c_joins == "late") != (self.late_sum_bits is not None):
+            raise ValueError("Give late_sum_bits with c_joins='late', and None with 'early'.")
+        # A product is below 16 times its nominal power of two, and the accumulator adds a carry.
+        widest = EXACT_BITS - 4 - step.bit_length()
+        limits = dict.fromkeys(("group_bits", "sum_bits", "late_sum_bits", "c_bits"), (0, widest))
+        limits |= {"result_bits": (1, 23), "normalized_bits": (1, EXACT_BITS - 1)}
+        limits |= {"c_dropped_beyond": (0, 500), "min_exponent": (-500, 127)}
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
+            optional = value is None and name not in ("sum_bits", "c_bits", "result_bits")
+            if not (optional or isinstance(value, int) and low <= value <= high):
+                raise ValueError(
+                    f"{name} must be a whole number from {low} to {high}, or the sums would "
+                    f"overflow; got {value!r}."
+                )
+        if not (0 <= self.nan_bits < 1 << 32 and self.nan_bits & 0x7FFFFFFF > 0x7F800000):
+            raise ValueError(f"nan_bits={self.nan_bits:#x} is no float32 NaN, as 0xFFC00000 is.")
+        if any(side.element.emax > 16 for pair in self.inputs for side in pair):
+            raise ValueError("Elements of 2^17 and more would overflow a model's exponents.")
+
+    def replace(self, **changes: Any) -> "Model":
+        """A model with other parameters. Its evidence is `"inferred"`.
+
+        Examples:
+            >>> from mxjax import hardware
+            >>> print(hardware.hopper, "|", hardware.hopper.replace(sum_bits=14))
+            hopper (silicon) | hopper[sum_bits=14] (inferred)
+        """
+        name = f"{self.name}[{', '.join(f'{key}={value}' for key, value in changes.items())}]"
+        return dataclasses.replace(self, **{"name": name} | changes)
+
+    def can_multiply(self, a: Format, b: Format) -> bool:
+        """Whether the unit has an instruction for these formats."""
+        return any((Input.of(a), Input.of(b)) in unit.inputs for unit in self._units)
+
+    def path(self, a: Format, b: Format) -> "Model":
+        """The model that multiplies these formats. If none does, the error lists what can."""
+        left, right = Input.of(a), Input.of(b)
+        for unit in self._units:
+            if (left, right) in unit.inputs:
+                return unit
+        pairs = [pair for unit in self._units for pair in unit.inputs]
+        partners = {str(second) for first, second in pairs if first == left}
+        known = ", ".join(sorted(partners or {str(first) for first, _ in pairs}))
+        raise ValueError(
+            f"{self} cannot multiply {left} by {right}. It multiplies "
+            f"{f'{left} by: ' if partners else ''}{known}."
+        )
+
+    @property
+    def _units(self) -> list["Model"]:
+        return [self.fp4_path, self] if self.fp4_path else [self]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.evidence})"
+
+
+def attested(evidence: Evidence, model: Model) -> Model:
+    """Marks a new model as backed by evidence, which no copy with other parameters inherits."""
+    object.__setattr__(model, "evidence", evidence)
+    return model
