@@ -1,7 +1,7 @@
 """The one accumulation algorithm.
 
 Each step has three parts, in the narrowest type that serves: the products' largest exponents in
-int8; the products, aligned, cut and summed in int32; and the accumulator in float64, which holds
+int16; the products, aligned, cut and summed in int32; and the accumulator in float64, which holds
 every intermediate sum exactly and knows float32's subnormals as ordinary numbers.
 """
 
@@ -14,15 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._hardware.model import EXACT_BITS, Cut, Input, Model
-from mxjax._hardware.operand import Operand, exponent_of, largest
-from mxjax.formats import floats
+from mxjax._hardware.operand import NO_EXPONENT, NOT_FINITE, Operand, Piece, largest
+from mxjax.formats import Format, floats
 from mxjax.formats.floats import power_of_two
 from mxjax.formats.fusion import materialize
-from mxjax.formats.packing import resize
 
-ZERO = -64  # The nominal exponent of a zero. Any sum that includes it is at most NO_PRODUCT.
-NO_PRODUCT = -48
-NO_EXPONENT = -600  # Below every real exponent, yet a normal float64.
+LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
 
 ROUND: dict[Cut, Callable[[Array], Array]] = {
     "toward_zero": jnp.trunc,
@@ -53,28 +50,36 @@ def plan(model: Model, a: Input, b: Input) -> Plan:
     """The fastest plan for these inputs. Raises if no type is wide enough."""
     step, group, block = model.products_per_step, model.products_per_group, _block(a, b)
     significands = [x.scale.mantissa_bits for x in (a, b) if x.scale and x.scale.mantissa_bits]
-    above = 2 + len(significands)  # Bits of a product above its nominal exponent.
-    top = a.element.emax + b.element.emax
-    bits, exact_bits = model.group_bits, None
+    # How far a product can stand above its scales' exponent, and above its group's.
+    above_scales = 2 + len(significands) + a.element.emax + b.element.emax
+    above_group = above_scales if model.group_exponent == "scales" else 2 + len(significands)
+    bits, above, exact_bits = model.group_bits, above_group, None
     if _ungrouped(model):
         group, bits = step, model.sum_bits
     elif bits is None:
         smallest = a.element.value(1) * b.element.value(1)
         bits = exact_bits = sum(significands) - int(math.log2(smallest))
-    if exact_bits is not None or model.group_exponent == "scales":
-        above += top
+        above = above_scales
     stride = step // group if model.interleaved_groups else 1
-    if bits + above + group.bit_length() - 1 > EXACT_BITS or (
-        exact_bits is not None and group * stride > block
-    ):
+    widest = max(model.sum_bits, model.late_sum_bits or 0, model.c_bits)
+    needed = max(bits + above + group.bit_length() - 1, widest + above_group + step.bit_length())
+    if needed > EXACT_BITS or exact_bits is not None and group * stride > block:
         raise ValueError(
-            f"{model} would overflow when it sums a group of {a} times {b}. Give it fewer "
-            "group_bits, in place of None, or fewer products_per_group."
+            f"{model} would overflow on {a} times {b}. Narrow its widths, give group_bits a "
+            "number, or use group_exponent='largest'."
         )
     spare = 31 - bits - above
-    length = max(min(group, block // stride, 1 << spare if spare >= 3 else group), 1)
+    # A step with a single run would have its int32 loop merged into the slower float64 one.
+    length = max(min(group, block // stride, step // 2, 8 if spare == 3 else LONGEST_RUN), 1)
     dtype = jnp.int32 if spare >= length.bit_length() - 1 else jnp.float64
     return Plan(step // group, group // length, length, dtype, exact_bits)
+
+
+def checked_path(model: Model, a: Format, b: Format) -> Model:
+    """The unit of `model` that multiplies these formats. Raises if there is none that works."""
+    unit = model.path(a, b)
+    plan(unit, Input.of(a), Input.of(b))
+    return unit
 
 
 def _block(a: Input, b: Input) -> int:
@@ -85,29 +90,17 @@ def _ungrouped(model: Model) -> bool:
     return model.products_per_group == 1 and model.group_bits is None
 
 
-class Slab(NamedTuple):
-    """One step of an operand: `[batch, groups, runs, length, rows]`, with one exponent per run."""
-
-    values: Array
-    nominal: Array
-    exponents: Array
-
-
-def _slabs(x: Operand, model: Model, plan: Plan) -> Slab:
-    """All steps of an operand, stacked along a new first axis."""
-    batch, k, rows = x.values.shape
-    steps = math.ceil(k / model.products_per_step)
-    length = steps * model.products_per_step
+def _slab(x: Operand, index: Array, model: Model, plan: Plan) -> Piece:
+    """One step of an operand, as `[batch, groups, runs, length, rows]`, with one scale a run."""
 
     def arrange(per_product: Array) -> Array:
-        padded = resize(per_product, 1, length)
+        batch, _, rows = per_product.shape
         if model.interleaved_groups:
-            padded = padded.reshape(batch, steps, -1, plan.groups, rows).swapaxes(2, 3)
-        return padded.reshape(batch, steps, *plan[:3], rows).swapaxes(0, 1)
+            per_product = per_product.reshape(batch, -1, plan.groups, rows).swapaxes(1, 2)
+        return per_product.reshape(batch, plan.groups, plan.runs, plan.length, rows)
 
-    values = arrange(x.values)
-    nominal = jnp.where(values == 0, jnp.int8(ZERO), arrange(x.nominal))
-    return Slab(values, nominal, arrange(x.exponents_per(1, length))[..., :1, :])
+    values, exponents, nominal = map(arrange, x.piece(index, model.products_per_step))
+    return materialize(Piece(values, exponents[..., :1, :], nominal))
 
 
 def _outer(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -120,15 +113,22 @@ def _cut(x: Array, exponent: Array, rounding: Cut) -> Array:
 
 
 def _leading(x: Array) -> Array:
-    return jnp.maximum(exponent_of(x), -126)
+    """The exponent of the leading bit of a float64, but no lower than float32's lowest."""
+    return jnp.maximum((lax.bitcast_convert_type(x, jnp.int64) >> 52 & 0x7FF) - 1023, -126)
 
 
-def _step(c: Array, a: Slab, b: Slab, model: Model, plan: Plan) -> Array:
+def _for_group(x: Piece, model: Model) -> Array:
+    """The exponent that each element brings to its group."""
+    if model.group_exponent == "largest":
+        return x.nominal
+    return materialize(jnp.where(x.values == 0, x.nominal, x.exponents.astype(jnp.int16)))
+
+
+def _step(c: Array, a: Piece, b: Piece, model: Model, plan: Plan) -> Array:
     """Adds one step's products to finite accumulators. Arrays are `[batch, group, run, M, N]`."""
     scales = _outer(jnp.add, a.exponents, b.exponents)[:, :, :, 0]
-    nominal = _outer(jnp.add, a.nominal, b.nominal).max(3).astype(jnp.int32)
-    own = nominal + scales if model.group_exponent == "largest" else scales
-    of_group = _over_axis(jnp.maximum, jnp.where(nominal > NO_PRODUCT, own, NO_EXPONENT), 2)
+    of_run = _outer(jnp.add, _for_group(a, model), _for_group(b, model)).max(3).astype(jnp.int32)
+    of_group = _over_axis(jnp.maximum, of_run, 2)
     of_sum = _over_axis(jnp.maximum, of_group, 1)
     if model.min_exponent is not None:
         of_sum = jnp.maximum(of_sum, model.min_exponent)
@@ -177,34 +177,28 @@ def _add_and_round(products: Array, exponent: Array, c: Array, model: Model) -> 
     return jnp.where(jnp.isfinite(c), total, c)
 
 
-def _add_infinities(c: Array, a: Slab, b: Slab, model: Model) -> Array:
+def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     """Adds the products that are not finite, as IEEE 754 does."""
     products = _outer(jnp.multiply, a.values, b.values)
     if model.products_overflow:
         nominal = _outer(jnp.add, a.nominal, b.nominal).astype(jnp.int32)
-        carry = jnp.abs(products) >= power_of_two(jnp.maximum(nominal, NO_PRODUCT) + 1)
-        huge = nominal + carry + _outer(jnp.add, a.exponents, b.exponents) >= 128
+        unscaled = nominal - _outer(jnp.add, a.exponents, b.exponents)
+        huge = nominal + (jnp.abs(products) >= power_of_two(jnp.maximum(unscaled, -99) + 1)) >= 128
         products = jnp.where(huge & (products != 0), products * jnp.inf, products)
     return c + jnp.where(jnp.isfinite(products), 0, products).sum((1, 2, 3)).astype(jnp.float64)
-
-
-def _reach(x: Slab) -> Array:
-    """The largest exponent in each step; absurdly large if a value is not finite."""
-    exponents = jnp.where(jnp.isfinite(x.values), x.nominal + x.exponents, 10_000)
-    return exponents.max(range(1, exponents.ndim))
 
 
 def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     """`c + a.T @ b` as `model` computes it, from and to float32 patterns. Zero results are +0."""
     steps = plan(model, a.input, b.input)
-    left, right = _slabs(a, model, steps), _slabs(b, model, steps)
-    unusual = _reach(left) + _reach(right) >= (127 if model.products_overflow else 5_000)
 
-    def step(c: Array, slabs: tuple[Slab, Slab, Array]) -> tuple[Array, None]:
-        x, y, unusual = slabs
-        c = lax.cond(largest(unusual), lambda: _add_infinities(c, x, y, model), lambda: c)
-        return _step(c, x, y, model, steps), None
+    def step(index: Array, c: Array) -> Array:
+        x, y = _slab(a, index, model, steps), _slab(b, index, model, steps)
+        reach = sum(largest(materialize(slab.nominal.max(3))) for slab in (x, y))
+        unusual = reach >= (127 if model.products_overflow else NOT_FINITE // 2)
+        c = lax.cond(unusual, lambda: _add_infinities(c, x, y, model), lambda: c)
+        return _step(c, x, y, model, steps)
 
-    total, _ = lax.scan(step, floats.signed_float64(floats.from_bits(c)), (left, right, unusual))
-    bits = floats.signed_bits(total)
-    return jnp.where(total == 0, 0, bits)
+    start = floats.signed_float64(floats.from_bits(c))
+    total = lax.fori_loop(0, a.pieces(model.products_per_step), step, start)
+    return jnp.where(total == 0, 0, floats.signed_bits(total))

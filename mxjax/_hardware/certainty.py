@@ -5,78 +5,104 @@ exponent stands further above that than the unit's narrowest adder, no stage los
 have a narrower adder, so they must pass the same test among the products of a window.
 """
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._hardware.model import Model
-from mxjax._hardware.operand import Operand, contract, largest
+from mxjax._hardware.operand import LONGEST_PIECE, NO_EXPONENT, Operand, Piece, contract, largest
 from mxjax.formats import floats
 from mxjax.formats.floats import power_of_two
+from mxjax.formats.fusion import materialize
 from mxjax.formats.packing import split_axis
 
-FAR = 2000  # Stands in for the exponents of zero: its lowest bit is high, and its top is low.
+FAR = -2 * NO_EXPONENT
+
+# Of the products so far: the lowest set bit, the largest nominal exponent, the widest gap between
+# those two within one window, and a measure of their size.
+Summary = tuple[Array, Array, Array, Array]
 
 
 def certain(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     """Whether each result is the exact sum, whatever the model's grouping and rounding modes."""
+    size = _window(model)
 
-    def window(
-        state: tuple[Array, ...], slabs: tuple[Array, ...]
-    ) -> tuple[tuple[Array, ...], None]:
-        a_low, a_top, b_low, b_top = slabs
-        low = (a_low[..., :, None] + b_low[..., None, :]).min(1)
-        top = (a_top[..., :, None] + b_top[..., None, :]).max(1)
-        return (
-            jnp.minimum(state[0], low),
-            jnp.maximum(state[1], top),
-            jnp.maximum(state[2], top - low),
-        ), None
+    def outer(x: Array, y: Array) -> Array:
+        # Halves, because LLVM vectorises only the reductions that it can unroll.
+        x, y = materialize((split_axis(x, -2, 16), split_axis(y, -2, 16)))
+        return x[..., :, None] + y[..., None, :]
 
-    far = jnp.full_like(c, FAR, jnp.int16)
-    slabs = tuple(x.swapaxes(0, 1) for x in (*_windows(a, model), *_windows(b, model)))
-    (low, top, span), _ = lax.scan(window, (far, -far, -far), slabs)
-    return _fits(low, top, span, contract(jnp.abs(a.exact()), jnp.abs(b.exact())), c, model)
+    def window(index: Array, so_far: Summary) -> Summary:
+        x, y = _piece(a, index, size, model), _piece(b, index, size, model)
+        low = materialize(outer(x.lowest_bits(), y.lowest_bits()).min(2)).min(1)
+        top = materialize(outer(x.nominal, y.nominal).max(2)).max(1)
+        return _merge(so_far, (low, top, top - low, contract(abs(x.exact()), abs(y.exact()))))
+
+    return _fits(lax.fori_loop(0, a.pieces(size), window, _nothing(c)), c, model)
 
 
 def all_certain(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     """A quick test, from each row's extremes, that a float32 matmul gives the model's bits."""
 
-    def extremes(x: Operand) -> tuple[Array, ...]:
-        low, top = _windows(x, model)
-        low, top = low.min(2), top.max(2)
-        squares = split_axis(x.values * x.values, -2, x.input.block or x.values.shape[1]).sum(2)
-        norm = jnp.sqrt((squares * power_of_two(2 * x.exponents.astype(jnp.int64))).sum(1))
-        # The matmul needs normal operands; 1.01 covers the rounding in the norm.
-        normal = (low.min(1) >= -126) & (norm < 2.0**127) & (x.exponents.max(1) < 128)
-        return low.min(1), top.max(1), (top - low).max(1), jnp.where(normal, 1.01 * norm, jnp.inf)
+    def summary(operand: Operand, index: Array) -> Summary:
+        piece = _piece(operand, index, LONGEST_PIECE, model)
+        low, top = piece.extremes(_window(model))
+        return low.min(1), top.max(1), (top - low).max(1), jnp.square(piece.exact()).sum(1)
 
-    (*left, left_norm), (*right, right_norm) = extremes(a), extremes(b)
-    low, top, span = (x[:, :, None] + y[:, None, :] for x, y in zip(left, right, strict=True))
-    bound = left_norm[:, :, None] * right_norm[:, None, :]  # By Cauchy and Schwarz.
-    return ~largest(~_fits(low, top, span, bound, c, model))
+    def hopeful(state: tuple[Array, Summary, Summary]) -> Array:
+        index, x, y = state
+        widest = _width(model) if model.group_bits is None else model.group_bits
+        return (index < a.pieces(LONGEST_PIECE)) & (largest(x[2]) + largest(y[2]) <= widest)
 
+    def advance(state: tuple[Array, Summary, Summary]) -> tuple[Array, Summary, Summary]:
+        index, x, y = state
+        return index + 1, _merge(x, summary(a, index)), _merge(y, summary(b, index))
 
-def _windows(x: Operand, model: Model) -> tuple[Array, Array]:
-    """Lowest set bits and nominal exponents, as `[batch, windows, window, rows]`."""
-    grouped = model.products_per_step if model.interleaved_groups else model.products_per_group
-    size = math.lcm(32, grouped)
-    nominal = x.nominal if model.group_exponent == "largest" else jnp.maximum(x.nominal, 0)
-    top = nominal + x.exponents_per(1, x.values.shape[1])
-    low, top, zero = (split_axis(y, -2, size) for y in (x.lowest_bits(), top, x.values))
-    zero = zero == 0
-    return jnp.where(zero, FAR, low).astype(jnp.int16), jnp.where(zero, -FAR, top).astype(jnp.int16)
+    start = (jnp.int32(0), _nothing(c[:, :, 0]), _nothing(c[:, 0, :]))
+    done, x, y = lax.while_loop(hopeful, advance, start)
+    low, top, span = (i[:, :, None] + j[:, None, :] for i, j in zip(x[:3], y[:3], strict=True))
+    # The matmul needs operands that are normal in float32. The bound is Cauchy and Schwarz's.
+    norms = [jnp.where((s[0] >= -126) & (s[1] < 126), jnp.sqrt(s[3]), jnp.inf) for s in (x, y)]
+    bound = 1.001 * norms[0][:, :, None] * norms[1][:, None, :]
+    return (done == a.pieces(LONGEST_PIECE)) & ~largest(~_fits((low, top, span, bound), c, model))
 
 
-def _fits(low: Array, top: Array, span: Array, total: Array, c: Array, model: Model) -> Array:
-    """The test itself, given the products' lowest bit, top exponent, widest window and size."""
+def _window(model: Model) -> int:
+    """A run of products that holds whole groups, and whole groups of any size up to 32."""
+    return max(
+        32, model.products_per_step if model.interleaved_groups else model.products_per_group
+    )
+
+
+def _width(model: Model) -> int:
+    """The fraction bits of the narrowest adder after the groups."""
     widths = (model.sum_bits, model.late_sum_bits, model.c_bits, model.c_dropped_beyond)
-    width = min(n for n in (*widths, model.normalized_bits, model.result_bits) if n is not None)
+    return min(n for n in (*widths, model.normalized_bits, model.result_bits) if n is not None)
+
+
+def _piece(operand: Operand, index: Array, size: int, model: Model) -> Piece:
+    piece = operand.piece(index, size)
+    if model.group_exponent == "largest":
+        return piece
+    raised = jnp.maximum(piece.nominal, piece.exponents.astype(jnp.int16))
+    return piece._replace(nominal=jnp.where(piece.values == 0, piece.nominal, raised))
+
+
+def _nothing(like: Array) -> Summary:
+    far = jnp.full_like(like, FAR, jnp.int16)
+    return far, -far, -far, jnp.zeros_like(like, jnp.float64)
+
+
+def _merge(x: Summary, y: Summary) -> Summary:
+    return jnp.minimum(x[0], y[0]), jnp.maximum(x[1], y[1]), jnp.maximum(x[2], y[2]), x[3] + y[3]
+
+
+def _fits(products: Summary, c: Array, model: Model) -> Array:
+    low, top, span, total = products
+    width = _width(model)
     floor = -126 if model.min_exponent is None else max(-126, model.min_exponent - width)
     magnitude = c & floats.MAGNITUDE
     q = jnp.minimum(low, jnp.where(magnitude == 0, FAR, floats.lowest_bit(magnitude)))
-    limit = power_of_two(jnp.clip(q + width + 1, -FAR // 2, 128).astype(jnp.int64))
+    limit = power_of_two(jnp.clip(q + width + 1, -FAR, 128).astype(jnp.int64))
     fits = (q >= floor) & (top <= jnp.minimum(q + width, 126))
     fits &= total + floats.from_bits(magnitude) < limit
     return fits if model.group_bits is None else fits & (span <= model.group_bits)

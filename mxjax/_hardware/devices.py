@@ -15,7 +15,7 @@ def _inputs(names: str, block: int | None = None, scale: str | None = None) -> l
 
 
 def _all_pairs(*inputs: Input) -> frozenset[tuple[Input, Input]]:
-    return frozenset(itertools.product(inputs, repeat=2))
+    return frozenset(itertools.product(inputs, inputs))
 
 
 def _gfx1250_pairs(block: int) -> frozenset[tuple[Input, Input]]:

@@ -8,7 +8,7 @@ multiplication, so the work follows the range that the data really has.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax._hardware.operand import Operand, contract, exponent_of, largest
+from mxjax._hardware.operand import NOT_FINITE, Operand, contract, largest
 from mxjax.formats import floats
 from mxjax.formats.floats import power_of_two
 
@@ -16,7 +16,7 @@ from mxjax.formats.floats import power_of_two
 def ideal(a: Operand, b: Operand, c: Array) -> Array:
     """`c + a.T @ b`, from and to float32 patterns. A sum that is exactly zero gives +0."""
     # Up to 2^5 digit products share a column, each a sum of K terms of 2 * width bits.
-    width = (53 - 5 - (a.values.shape[1] - 1).bit_length()) // 2
+    width = (53 - 5 - (a.length - 1).bit_length()) // 2
     (x, x_top, x_count), (y, y_top, y_count) = _normalized(a, width), _normalized(b, width)
     start = floats.signed_float64(floats.from_bits(c))
     top = x_top.mT + y_top
@@ -47,21 +47,24 @@ def ideal(a: Operand, b: Operand, c: Array) -> Array:
     total = _add_to_odd(_add_to_odd(carry, rest), low) * power_of_two(top)
 
     def signs(operand: Operand) -> Array:
-        return jnp.where(jnp.isfinite(operand.values), jnp.sign(operand.values), operand.values)
+        values = operand.whole().values
+        return jnp.where(jnp.isfinite(values), jnp.sign(values), values)
 
-    unusual = largest(~(jnp.isfinite(a.values).all() & jnp.isfinite(b.values).all()))
+    unusual = largest(jnp.maximum(x_top.max(), y_top.max())) >= NOT_FINITE
     special = lax.cond(unusual, lambda: start + contract(signs(a), signs(b)), lambda: start)
     total = jnp.where(jnp.isfinite(special), total, special)
     return jnp.where(total == 0, 0, floats.signed_bits(total))
 
 
 def _normalized(operand: Operand, width: int) -> tuple[Array, Array, Array]:
-    """Finite values with each row scaled below 1/2; the exponents; and the digits they need."""
-    x = operand.exact()
-    x = jnp.where(jnp.isfinite(x), x, 0)
-    top = jnp.maximum(exponent_of(x).max(1, keepdims=True), -200) + 2
-    depth = jnp.where(x == 0, 1, top - operand.lowest_bits())
-    return x * power_of_two(-top), top, (largest(depth) + width - 1) // width
+    """Values with each row scaled below 1/2; the exponents taken out; and the digits needed."""
+    piece = operand.whole()
+    low, top = piece.extremes(16)
+    # A number is below 4 times its nominal power of two.
+    top = jnp.maximum(top.max(1, keepdims=True), -200).astype(jnp.int64) + 3
+    low = low.min(1, keepdims=True)
+    depth = jnp.where(top >= NOT_FINITE, 1, jnp.maximum(top - low, 1))
+    return piece.exact() * power_of_two(-top), top, (largest(depth) + width - 1) // width
 
 
 def _above(x: Array, exponent: Array) -> Array:

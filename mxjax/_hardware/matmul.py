@@ -13,43 +13,48 @@ from mxjax._hardware.model import Model
 from mxjax._hardware.operand import Operand, by_tiles, contract
 from mxjax.formats import floats
 
-# Results per tile. A CPU's step should stay in its cache; matmuls and GPUs want more at once.
-CACHED_TILE = 1 << 16
-LARGE_TILE = 1 << 20
-
-
-def _tile(platform: str | None) -> int:
-    return CACHED_TILE if platform == "cpu" else LARGE_TILE
+# Results per tile, and rows per side. A CPU's step should stay in its cache.
+STEP_TILES = {"cpu": (1 << 17, 1 << 10), None: (1 << 24, 1 << 16)}
+IDEAL_ELEMENTS = 1 << 20  # Of each operand, decoded at once.
+SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth more compiling.
 
 
 def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: str | None) -> Array:
     """`c + a.T @ b` by a model, or else ideally, from and to float32 patterns `[batch, M, N]`."""
-    if c.size == 0 or a.values.shape[1] == 0:
+    if c.size == 0 or a.length == 0:
         return c
     if c.shape[2] < min(c.shape[1], 64):  # Vectors run along N, and the arithmetic is symmetric.
         return multiply(b, a, c.mT, model, platform).mT
     if model is None:
-        bits, nan = by_tiles(ideal, a, b, c, LARGE_TILE), floats.NAN
+        bits = by_tiles(ideal, a, b, c, 1 << 20, max(IDEAL_ELEMENTS // a.length, 128))
+        nan = floats.NAN
     else:
 
         def plain() -> Array:
-            total = contract(*(x.exact().astype(jnp.float32) for x in (a, b))) + floats.from_bits(c)
+            total = contract(
+                *(x.whole().exact().astype(jnp.float32) for x in (a, b))
+            ) + floats.from_bits(c)
             return jnp.where(total == 0, 0, floats.to_bits(total))
 
         def stepwise() -> Array:
-            return by_tiles(functools.partial(accumulate, model=model), a, b, c, _tile(platform))
+            return by_tiles(
+                functools.partial(accumulate, model=model), a, b, c, *STEP_TILES[platform]
+            )
 
-        bits = lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
+        if c.size * a.length < SHORTCUT_PRODUCTS:
+            bits = stepwise()
+        else:
+            bits = lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
         nan = int(np.uint32(model.nan_bits).view(np.int32))
     return jnp.where(bits & floats.MAGNITUDE > floats.INF, nan, bits)
 
 
 def certain_outputs(a: Operand, b: Operand, c: Array, model: Model, platform: str | None) -> Array:
     """For each result of `multiply`, whether nothing is rounded on the way to it."""
-    if c.size == 0 or a.values.shape[1] == 0:
+    if c.size == 0 or a.length == 0:
         return jnp.ones_like(c, bool)
 
     def one_tile(a: Operand, b: Operand, c: Array) -> Array:
         return certainty.certain(a, b, c, model).astype(c.dtype)
 
-    return by_tiles(one_tile, a, b, c, _tile(platform)).astype(bool)
+    return by_tiles(one_tile, a, b, c, *STEP_TILES[platform]).astype(bool)

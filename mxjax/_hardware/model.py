@@ -131,7 +131,8 @@ class Model:
             hopper (silicon) | hopper[sum_bits=14] (inferred)
         """
         name = f"{self.name}[{', '.join(f'{key}={value}' for key, value in changes.items())}]"
-        return dataclasses.replace(self, **{"name": name} | changes)
+        changes.setdefault("name", name)
+        return dataclasses.replace(self, **changes)
 
     def can_multiply(self, a: Format, b: Format) -> bool:
         """Whether the unit has an instruction for these formats."""

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,66 +12,107 @@ from jax import Array, lax
 from mxjax._hardware.model import Input
 from mxjax.formats import codes, floats
 from mxjax.formats.element import E8M0
-from mxjax.formats.packing import join_axes, resize, split_axis
+from mxjax.formats.fusion import materialize
+from mxjax.formats.packing import resize, split_axis
+
+LONGEST_PIECE = 128
+NO_EXPONENT = -450  # Any sum with it is below every real one; twice it is still float64's.
+NOT_FINITE = 10_000  # The sums that it spoils are never used.
+
+
+class Piece(NamedTuple):
+    """Decoded numbers `values * 2**exponents`, all as `[batch, k, rows]`.
+
+    Attributes:
+        values: float32: elements times their scale's significand.
+        exponents: int32: their scale's exponent.
+        nominal: int16: that plus the element's own exponent, with subnormals not normalised. It is
+            `NO_EXPONENT` for zeros and `NOT_FINITE` for infinities and NaNs.
+    """
+
+    values: Array
+    exponents: Array
+    nominal: Array
+
+    def lowest_bits(self) -> Array:
+        """The exponent of the lowest set bit of each number, as int16."""
+        low = floats.lowest_bit(floats.to_bits(self.values) & floats.MAGNITUDE) + self.exponents
+        return jnp.where(self.values == 0, -NO_EXPONENT, low).astype(jnp.int16)
+
+    def extremes(self, size: int) -> tuple[Array, Array]:
+        """The lowest set bit and the largest nominal exponent in each run of `size` along k."""
+        padding = [(0, 0), (0, -self.values.shape[1] % size), (0, 0)]
+        low = jnp.pad(self.lowest_bits(), padding, constant_values=-NO_EXPONENT)
+        top = jnp.pad(self.nominal, padding, constant_values=NO_EXPONENT)
+        low, top = materialize((low, top))
+        return materialize((split_axis(low, -2, size).min(2), split_axis(top, -2, size).max(2)))
+
+    def exact(self) -> Array:
+        """The numbers themselves, in float64."""
+        scales = floats.power_of_two(self.exponents.astype(jnp.int64))
+        return self.values.astype(jnp.float64) * scales
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A batch of matrices, each holding `values * 2**exponents`. Rows of the result come last.
+    """A batch of matrices. They stay codes until a piece is needed, so that pieces stay in cache.
 
     Attributes:
-        values: float32 `[batch, K, rows]`: elements times their scale's significand.
-        nominal: int8, likewise: each element's exponent, with subnormals not normalised.
-        exponents: int32 `[batch, K / block, rows]`: each scale's exponent.
+        codes: uint8 `[batch, K, rows]`, with zeros up to a multiple of `LONGEST_PIECE` along K.
+        scales: uint8 `[batch, blocks, rows]`, or `None`.
         input: The format.
+        signed: Whether a scale's sign bit counts.
+        length: K without the padding.
     """
 
-    values: Array
-    nominal: Array
-    exponents: Array
+    codes: Array
+    scales: Array | None
     input: Input = dataclasses.field(metadata={"static": True})
+    signed: bool = dataclasses.field(metadata={"static": True})
+    length: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, elements: Array, scales: Array | None, input: Input, signed: bool) -> "Operand":
-        """From float32 elements `[batch, K, rows]` and the codes of their scales."""
-        nominal = jnp.maximum(_exponent(elements), input.element.emin).astype(jnp.int8)
-        if scales is None or input.scale is None or input.block is None:
-            return cls(elements, nominal, jnp.zeros_like(elements[:, :1], jnp.int32), input)
-        if input.scale == E8M0:
-            exponents = scales - 127
-            significands = jnp.where(exponents == 128, jnp.nan, jnp.float32(1))
-        else:
-            sign, magnitude = codes.decode(scales, input.scale)
-            value = floats.from_bits(sign | magnitude if signed else magnitude)
-            exponents = jnp.clip(_exponent(value), input.scale.emin, input.scale.emax)
-            significands = value * floats.power_of_two(-exponents)
-        values = split_axis(elements, -2, input.block) * significands[:, :, None]
-        return cls(join_axes(values, -2, elements.shape[1]), nominal, exponents, input)
+    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> "Operand":
+        """From codes that are not padded yet."""
+        length = codes.shape[1]
+        padded = resize(codes, 1, math.ceil(length / LONGEST_PIECE) * LONGEST_PIECE)
+        return cls(materialize(padded), scales, input, signed, length)
 
-    def exponents_per(self, run: int, length: int) -> Array:
-        """The scale exponent of each `run` products, up to a padded K of `length`."""
-        repeats = self.input.block // run if self.input.block else length // run
-        return resize(jnp.repeat(self.exponents, repeats, axis=1), 1, length // run)
+    def pieces(self, size: int) -> int:
+        """How many pieces of `size` cover K."""
+        return math.ceil(self.length / size)
 
-    def lowest_bits(self) -> Array:
-        """The exponent of the lowest set bit of each nonzero number."""
-        magnitudes = floats.to_bits(self.values) & floats.MAGNITUDE
-        return floats.lowest_bit(magnitudes) + self.exponents_per(1, self.values.shape[1])
+    def whole(self) -> Piece:
+        """All of K."""
+        return self.piece(0, self.length)
 
-    def exact(self) -> Array:
-        """The numbers themselves, in float64."""
-        exponents = self.exponents_per(1, self.values.shape[1]).astype(jnp.int64)
-        return self.values.astype(jnp.float64) * floats.power_of_two(exponents)
+    def piece(self, index: Array | int, size: int) -> Piece:
+        """The `index`th run of `size` along K."""
+        element, block, scale = self.input
+        stored, scales = lax.dynamic_slice_in_dim(self.codes, index * size, size, 1), None
+        if self.scales is not None and block is not None:
+            scales = self.scales.take((index * size + jnp.arange(size)) // block, 1, mode="clip")
+        # A slice that joined the loops that follow would keep them from being vectorised.
+        stored, scales = materialize((stored, scales))
+        sign, magnitude = codes.decode(stored, element)
+        values, exponents = floats.from_bits(sign | magnitude), jnp.zeros_like(magnitude)
+        own = jnp.maximum(_exponent(values), element.emin)
+        if scales is not None and scale == E8M0:
+            exponents = scales.astype(jnp.int32) - 127
+            values = jnp.where(exponents == 128, jnp.nan, values)
+        elif scales is not None and scale is not None:
+            sign, magnitude = codes.decode(scales, scale)
+            factor = floats.from_bits(sign | magnitude if self.signed else magnitude)
+            exponents = jnp.clip(_exponent(factor), scale.emin, scale.emax)
+            values *= factor * floats.power_of_two(-exponents)
+        nominal = jnp.where(values == 0, NO_EXPONENT, own + exponents)
+        nominal = jnp.where(jnp.isfinite(values), nominal, NOT_FINITE)
+        return Piece(values, exponents, nominal.astype(jnp.int16))
 
 
 def _exponent(x: Array) -> Array:
     return (floats.to_bits(x) >> 23 & 0xFF) - 127
-
-
-def exponent_of(x: Array) -> Array:
-    """`floor(log2(abs(x)))` of a float64, as int64; -1023 for zero."""
-    return (lax.bitcast_convert_type(x, jnp.int64) >> 52 & 0x7FF) - 1023
 
 
 def contract(a: Array, b: Array) -> Array:
@@ -95,12 +137,14 @@ def by_tiles(
     b: Operand,
     c: Array,
     outputs: int,
+    longest: int,
 ) -> Array:
-    """Maps `function` over tiles of at most about `outputs` results, to bound its temporaries."""
+    """Maps `function` over tiles of about `outputs` results, with no side over `longest`."""
     batch, m, n = c.shape
-    width = _even_share(n, max(math.isqrt(outputs), outputs // m), 16)
-    height = _even_share(m, outputs // width)
-    tile = (_even_share(batch, outputs // (width * height)), height, width)
+    width = _even_share(n, min(max(math.isqrt(outputs), outputs // m), longest), 16)
+    height = _even_share(m, min(outputs // width, longest))
+    depth = min(outputs // (width * height), longest // max(width, height))
+    tile = (_even_share(batch, depth), height, width)
     if tile == c.shape:
         return function(a, b, c)
     counts = [math.ceil(size / side) for size, side in zip(c.shape, tile, strict=True)]

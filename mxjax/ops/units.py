@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from mxjax._hardware.accumulate import checked_path
 from mxjax._hardware.model import Input, Model
 from mxjax._hardware.operand import Operand
-from mxjax.formats import codes, floats
+from mxjax.formats import codes
 from mxjax.formats.fusion import materialize
 from mxjax.formats.packing import resize
 from mxjax.ops.parts import Parts
@@ -25,7 +26,7 @@ def run(
 ) -> Array:
     """Applies a function of `[batch, K, rows]` operands to tensors whose leading axes broadcast."""
     if model is not None:
-        model = model.path(a.blocks.format, b.blocks.format)
+        model = checked_path(model, a.blocks.format, b.blocks.format)
     left, right = _matrices(a), _matrices(b)
     batch = jnp.broadcast_shapes(left[0].shape[:-2], right[0].shape[:-2])
     m, n = left[0].shape[-1], right[0].shape[-1]
@@ -41,7 +42,7 @@ def run(
 
     def operand(parts: Parts, elements: Array, scales: Array | None, is_left: bool) -> Operand:
         return Operand.of(
-            materialize(stack(elements, is_left)),
+            stack(elements, is_left),
             None if scales is None else stack(scales, is_left),
             Input.of(parts.blocks.format),
             signed=model is None or model.signed_scales,
@@ -53,15 +54,15 @@ def run(
 
 
 def _matrices(parts: Parts) -> tuple[Array, Array | None]:
-    """Elements `[..., K, rows]`, and scale codes with one for each row even under tiles."""
+    """Codes `[..., K, rows]`, and scale codes with one for each row even under tiles."""
     blocks, scales = parts.blocks, parts.scales.block
 
     def k_first(x: Array) -> Array:
-        return x if blocks.axis == -2 else x.mT
+        return x if blocks.axis == -2 else materialize(x.mT)
 
-    elements = k_first(materialize(blocks.join(floats.from_bits(parts.sign | parts.magnitude))))
+    elements = k_first(materialize(blocks.join(parts.code.astype(jnp.uint8))))
     if scales is not None:
-        scales = k_first(scales.squeeze(blocks.within))
+        scales = k_first(scales.squeeze(blocks.within).astype(jnp.uint8))
         if blocks.format.tiled:
             scales = resize(jnp.repeat(scales, blocks.size, -1), -1, elements.shape[-1])
     return elements, scales

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal, get_args
 
 from mxjax._choices import check_choice
+from mxjax._hardware.accumulate import checked_path
 from mxjax._hardware.devices import Arithmetic, HardwareLike, as_arithmetic
 from mxjax._hardware.model import Model
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
@@ -42,7 +43,7 @@ class Matmul:
                 "operands a format, or leave hardware out."
             )
         if isinstance(self.hardware, Model):
-            self.hardware.path(self.lhs.format, self.rhs.format)
+            checked_path(self.hardware, self.lhs.format, self.rhs.format)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Recipe:
             if not isinstance(matmul := getattr(self, name), Matmul):
                 raise TypeError(f"{name} must be a Matmul(lhs, rhs); got {matmul!r}.")
             if hardware is not None and matmul != Matmul():
-                object.__setattr__(self, name, dataclasses.replace(matmul, hardware=hardware))
+                object.__setattr__(self, name, Matmul(matmul.lhs, matmul.rhs, hardware))
         if hardware is not None and self.forward == self.dgrad == self.wgrad == Matmul():
             raise ValueError("hardware cannot apply to a recipe that quantises nothing.")
 

@@ -1,0 +1,183 @@
+"""`mxjax compare`: what each format, and each device, does to a set of tensors."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import fnmatch
+import json
+import math
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+import numpy as np
+import typer
+
+from mxjax import analysis, hardware, sources
+from mxjax.cli.output import fail, print_table, progress
+from mxjax.formats import FORMATS, Format, as_format
+
+DEVICE_ROWS = 512
+
+FORMAT_COLUMNS = {
+    "format": ("format", ""),
+    "bits_per_value": ("bits/value", ".2f"),
+    "sqnr_db": ("SQNR (dB)", ".2f"),
+    "clipped": ("clipped", ".2%"),
+    "flushed": ("flushed to 0", ".2%"),
+    "matmul_error": ("matmul error", ".2%"),
+}
+DEVICE_COLUMNS = {
+    "device": ("device", ""),
+    "evidence": ("evidence", ""),
+    "format": ("format", ""),
+    "differing": ("differ", ".1%"),
+    "median_ulps": ("median ULPs", ".0f"),
+    "p99_ulps": ("99% ULPs", ".0f"),
+    "bias": ("bias", ".1e"),
+    "shrinkage": ("shrinkage", ".1e"),
+    "relative_to_quantization": ("/ quantising", ".1e"),
+}
+
+
+def compare(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            help="A .npy, .npz or .safetensors file, a model folder, or a Hugging Face model as "
+            "owner/name. Without one, seeded random tensors are used."
+        ),
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option("--format", help="A format to try; repeatable. Default: all."),
+    ] = None,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option("--tensors", help="A glob for tensor names, such as '*mlp*'; repeatable."),
+    ] = None,
+    axis: Annotated[
+        int, typer.Option(help="The contracted axis: -1 for PyTorch weights, 0 for Flax kernels.")
+    ] = -1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Measure the error of each format on your tensors, and of each device's arithmetic."""
+    try:
+        chosen = list(dict.fromkeys(map(as_format, formats or FORMATS)))
+    except ValueError as error:
+        fail(error)
+    try:
+        readers = _seeded() if source is None else sources.open_tensors(source)
+        report = _measure(_select(readers, patterns), chosen, axis, each_format=bool(formats))
+    except sources.SourceError as error:
+        fail(error)
+    report = {"source": source, "seeded": source is None, "axis": axis} | report
+    if as_json:  # JSON has no infinity, which is the SQNR of an exact format.
+        print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
+    else:
+        _print(report)
+
+
+def _seeded() -> sources.Readers:
+    rng, shape = np.random.default_rng(0), (512, 1024)
+    return {
+        "gaussian": lambda: rng.standard_normal(shape),
+        "heavy_tailed": lambda: rng.standard_t(4, shape),
+    }
+
+
+def _select(readers: sources.Readers, patterns: list[str] | None) -> sources.Readers:
+    names: set[str] = set()
+    for pattern in patterns or []:
+        if not (found := {n for n in readers if n == pattern or fnmatch.fnmatchcase(n, pattern)}):
+            examples = ", ".join(map(repr, list(readers)[:3]))
+            fail(
+                f"--tensors {pattern!r} matches no whole name. Use * freely; names are {examples}."
+            )
+        names |= found
+    return {name: read for name, read in readers.items() if not patterns or name in names}
+
+
+def _as_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
+    """A tensor as float32 rows that run along `axis`."""
+    if not jnp.issubdtype(tensor.dtype.newbyteorder("="), jnp.floating):
+        raise sources.UnsupportedTensor(f"not floating-point ({tensor.dtype})")
+    if tensor.size == 0 or not -tensor.ndim <= axis < tensor.ndim:
+        raise sources.UnsupportedTensor(f"no values along axis {axis}")
+    with np.errstate(over="ignore"):
+        rows = np.moveaxis(tensor, axis, -1).reshape(-1, tensor.shape[axis]).astype(np.float32)
+    if not np.isfinite(rows).all():
+        raise sources.UnsupportedTensor("NaN, infinite or beyond float32")
+    return rows
+
+
+def _measure(
+    readers: sources.Readers, formats: list[Format], axis: int, each_format: bool
+) -> dict[str, Any]:
+    totals = [analysis.QuantizationError()] * len(formats)
+    skipped, samples = {}, collections.defaultdict(list)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One compiles while the other traces.
+        for name in progress(list(readers), "Quantising"):
+            try:
+                rows = _as_rows(readers[name](), axis)
+            except sources.UnsupportedTensor as reason:
+                skipped[name] = str(reason)
+                continue
+            errors = pool.map(
+                analysis.quantization_error, [jnp.asarray(rows)] * len(formats), formats
+            )
+            totals = [total + error for total, error in zip(totals, errors, strict=True)]
+            stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(readers)))
+            sample = rows[::stride, : analysis.PROBE_SIZE]
+            samples[sample.shape[1]].append(sample.copy())
+        if not samples:
+            reasons = "; ".join(sorted(set(skipped.values()))) or "the source is empty"
+            fail(f"No tensor can be quantised: {reasons}. Give finite floating-point tensors.")
+
+        w = max(map(np.vstack, samples.values()), key=np.size).T
+        x = analysis.activations(len(w))
+        jobs = [
+            pool.submit(analysis.hardware_errors, x, w, format, models)
+            for format, models in _pair_devices(formats, each_format).items()
+        ]
+        devices = [error for job in progress(jobs, "Multiplying") for error in job.result()]
+    return {
+        "tensors": len(readers) - len(skipped),
+        "values": int(totals[0].values),
+        "skipped": skipped,
+        "formats": [
+            {key: getattr(total, key, format.name) for key in FORMAT_COLUMNS}
+            for format, total in zip(formats, totals, strict=True)
+        ],
+        "device_matmul": [len(x), *w.shape],
+        "devices": [dataclasses.asdict(error) for error in devices],
+    }
+
+
+def _pair_devices(formats: list[Format], each_format: bool) -> dict[Format, list[hardware.Model]]:
+    """Each device with the first format that it can multiply, or with each such format."""
+    pairs = collections.defaultdict(list)
+    for model in hardware.MODELS.values():
+        usable = [format for format in formats if model.can_multiply(format, format)]
+        for format in usable if each_format else usable[:1]:
+            pairs[format].append(model)
+    return pairs
+
+
+def _print(report: dict[str, Any]) -> None:
+    origin = repr(report["source"])
+    if report["seeded"]:
+        origin = "No SOURCE given, so these are seeded Gaussian and heavy-tailed tensors"
+    print(f"{origin}.\nTensors: {report['tensors']:,}. Values: {report['values']:,}. ", end="")
+    print(f"Blocks run along axis {report['axis']}.")
+    for reason in sorted(set(report["skipped"].values())):
+        first, *others = (name for name, why in report["skipped"].items() if why == reason)
+        print(f"Skipped {first!r}{f' and {len(others)} more' if others else ''}: {reason}.")
+    print_table(report["formats"], FORMAT_COLUMNS)
+    if report["devices"]:
+        m, k, n = report["device_matmul"]
+        print(
+            f"Each device against the exact sum, on {m} Gaussian rows x {n} sampled rows, K = {k}."
+        )
+        print_table(report["devices"], DEVICE_COLUMNS)
+        print("'/ quantising' is the device's RMS error over that of quantising the operands.")
+        print("'inferred' models are hypotheses: no recording of those devices has been published.")

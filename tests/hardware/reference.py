@@ -1,0 +1,131 @@
+"""One output of a matrix unit, in fractions. It imports nothing from mxjax.
+
+The parameters are kept in a table of their own, under short symbols, so that a slip in the
+product's data cannot hide here.
+"""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from tests.reference import LAYOUTS, TWO, log2, value
+
+RZ, RD, RNE = math.trunc, math.floor, round
+
+NVIDIA = {
+    "L": 32, "G": 1, "dealt": False, "rule": "max", "F1": None, "m1": RZ, "F3": None, "m2": RZ,
+    "mc": RZ, "mo": RZ, "drop": None, "Fn": None, "Pinf": False, "nan": 0x7FFFFFFF, "Emin": -133,
+    "unsigned": False,
+}  # fmt: skip
+AMD = NVIDIA | {
+    "G": 8, "F1": 13, "F2": 24, "m2": RD, "F3": 32, "Fc": 24, "mc": RD, "drop": 25, "Fn": 31,
+    "Fo": 23, "mo": RNE, "Pinf": True, "nan": 0xFFC00000, "Emin": -999,
+}  # fmt: skip
+F8F6F4 = NVIDIA | {"F2": 25, "Fc": 25, "Fo": 23}
+MXF4 = F8F6F4 | {"L": 64, "G": 16, "rule": "scale", "Emin": -139, "F2": 35, "Fc": 35}
+UNITS = {
+    "ada": NVIDIA | {"L": 16, "Emin": -132, "F2": 13, "Fc": 13, "Fo": 13},
+    "hopper": NVIDIA | {"F2": 13, "Fc": 13, "Fo": 13},
+    "blackwell_f8f6f4": F8F6F4,
+    "blackwell_mxf4": MXF4 | {"unsigned": True},
+    "gfx942": AMD | {"L": 16, "dealt": True, "F1": 24},
+    "gfx950": AMD,
+    "gfx1250": AMD | {"m1": RD},
+}
+
+
+def cut(x, exponent, mode):
+    return mode(x / TWO**exponent) * TWO**exponent
+
+
+def lead(x):
+    return max(log2(abs(x)), -126) if x else -126
+
+
+def nominal(number, format):
+    """The exponent of a finite float in its format, with subnormals not normalised."""
+    e = math.frexp(number)[1] - 1
+    return e if format == "e8m0" else max(e if number else -999, 1 - LAYOUTS[format][2])
+
+
+def factors(codes, scales, spec, unsigned=False):
+    """For one row: each number as a float, its nominal exponent, and its scale's exponent."""
+    element, block, scale_format, _ = spec
+    out = []
+    for k, code in enumerate(codes):
+        x, s, e = value(int(code), element), 1.0, 0
+        if block:
+            s = value(int(scales[k // block]), scale_format)
+            s, e = abs(s) if unsigned else s, nominal(s, scale_format)
+        out.append((x * s, nominal(x, element) + e if element in LAYOUTS else None, e))
+    return out
+
+
+def step(terms, c, p):
+    """`terms` holds each product as a float, its nominal exponent and its scales' exponent."""
+    if p["Pinf"]:
+        terms = [
+            (x * math.inf if x and e + (abs(x) >= 2.0 ** (e + 1)) >= 128 else x, e, s)
+            for x, e, s in terms
+        ]
+    if special := [x for x in [c, *(x for x, _, _ in terms)] if not math.isfinite(x)]:
+        return sum(special)
+    c, count = Fraction(c), p["L"] // p["G"]
+    groups = []
+    for g in range(count):
+        members = terms[g::count] if p["dealt"] else terms[g * p["G"] : (g + 1) * p["G"]]
+        if members := [(Fraction(x), e, s) for x, e, s in members if x]:
+            top = max(e if p["rule"] == "max" else s for _, e, s in members)
+            kept = (x if p["F1"] is None else cut(x, top - p["F1"], p["m1"]) for x, _, _ in members)
+            groups.append((sum(kept), top))
+    top = max([p["Emin"], *(e for _, e in groups)])
+    if p["F3"] is None and c:
+        top = max(top, lead(c))
+    total = sum(cut(x, top - p["F2"], p["m2"]) for x, _ in groups)
+    if p["F3"] is not None:
+        top = max(top, lead(c))
+        total = cut(total, top - p["F3"], RD)
+    if p["drop"] is None or lead(c) >= top - p["drop"]:
+        total += cut(c, top - p["Fc"], p["mc"])
+    if p["Fn"] is not None:
+        total = cut(total, lead(total) - p["Fn"], RD)
+    return to_float(cut(total, lead(total) - p["Fo"], p["mo"]))
+
+
+def to_float(x):
+    return float(x) if abs(x) < TWO**128 else math.copysign(math.inf, x)
+
+
+def to_bits(x, nan):
+    return nan if math.isnan(x) else int(np.float32(x).view(np.uint32))
+
+
+def dot(row, column, c, p):
+    """The result's bits under the parameters `p`, or ideally if they are `None`."""
+    if p is None:
+        numbers = [c, *(x[0] * y[0] for x, y in zip(row, column, strict=True))]
+        if special := [x for x in numbers if not math.isfinite(x)]:
+            return to_bits(sum(special), 0x7FC00000)
+        total = sum(map(Fraction, numbers))
+        return to_bits(math.copysign(to_float(cut(total, lead(total) - 23, RNE)), total), None)
+    terms = [(x * y, e + f, s + t) for (x, e, s), (y, f, t) in zip(row, column, strict=True)]
+    for start in range(0, len(terms), p["L"]):
+        c = step(terms[start : start + p["L"]], c, p)
+    return to_bits(c, p["nan"])
+
+
+def matmul(a, a_spec, b, b_spec, c, p):
+    """`a` and `b` are pairs of codes and scales, both with K last."""
+
+    def rows(codes, scales, spec):
+        scales = [None] * len(codes) if scales is None else scales
+        unsigned = bool(p and p["unsigned"])
+        return [factors(*row, spec, unsigned) for row in zip(codes, scales, strict=True)]
+
+    columns = rows(*b, b_spec)
+    bits = [
+        [dot(row, column, float(start), p) for column, start in zip(columns, starts, strict=True)]
+        for row, starts in zip(rows(*a, a_spec), c, strict=True)
+    ]
+    return np.array(bits, np.uint32).view(np.float32)

@@ -1,0 +1,166 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from mxjax.cli import app
+from mxjax.sources import INDEX
+from tests import reference
+from tests.support import normal
+
+W = normal(6, 64).astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def offline_in_an_empty_folder(tmp_path, monkeypatch):
+    def download(name, **options):
+        if name != "owner/model":
+            raise OSError("404\nand a second line")
+        save_file({"w": W}, "model.safetensors")
+        return "."
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["compare", *arguments])
+
+
+def report(*arguments, format="mxint8"):
+    result = run(*arguments, "--format", format, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout, parse_constant=pytest.fail)
+
+
+def refusal(*arguments):
+    result = run(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    return result.stderr
+
+
+def write_index(weight_map):
+    with open(INDEX, "w") as file:
+        json.dump({"weight_map": weight_map}, file)
+
+
+def test_without_a_source(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "mxjax", "compare"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    rows = [line.replace("|", " ").split() for line in result.stdout.splitlines() if "|" in line]
+    assert "seeded" in result.stdout and not result.stderr
+    assert [row[0] for row in rows[2:13]] == list(reference.FORMATS)
+    assert ["gfx950", "inferred"] in [row[:2] for row in rows]
+    assert len(rows) == 13 + 9
+
+
+def test_figures_are_the_references():
+    np.save("w.npy", W)
+    found = report("w.npy", format="mxfp4")
+    codes, scales, _ = reference.quantize(W, "mxfp4")
+    decoded = reference.exact_values(codes, scales, "mxfp4")
+    x = np.random.default_rng(64).standard_normal((16, 64), np.float32)
+    exact = x.astype(float) @ W.T
+    error = reference.exact_values(*reference.quantize(x, "mxfp4")[:2], "mxfp4") @ decoded.T - exact
+    assert found["formats"][0] == pytest.approx(
+        {
+            "format": "mxfp4",
+            "bits_per_value": 4.25,
+            "sqnr_db": 10 * np.log10(np.sum(W.astype(float) ** 2) / np.sum((decoded - W) ** 2)),
+            "clipped": np.mean(np.abs(W) > 6 * 2.0 ** (np.repeat(scales, 32, 1) - 127.0)),
+            "flushed": np.mean((decoded == 0) & (W != 0)),
+            "matmul_error": np.linalg.norm(error) / np.linalg.norm(exact),
+        }
+    )
+    assert [(row["device"], row["differing"]) for row in found["devices"]] == [
+        (device, 0) for device in ("gfx950", "gfx1250", "blackwell", "blackwell_f8f6f4")
+    ]
+
+
+def test_every_way_of_saving_gives_the_same_figures(tmp_path):
+    np.save("plain.npy", W)
+    np.save("fortran.npy", np.asfortranarray(W))
+    np.save("big.npy", W.astype(">f8"))
+    np.save("rank3.npy", W.reshape(2, 3, 64))
+    np.savez_compressed("many.npz", w=W, steps=np.arange(3), rate=0.1, bad=np.float32([np.nan]))
+    save_file({"w": W.astype(ml_dtypes.bfloat16)}, "My [red]Model.SAFETENSORS")
+    expected = report("plain.npy")["formats"]
+    for path in sorted(tmp_path.iterdir()):
+        assert report(path.name)["formats"] == expected
+    assert set(report("many.npz")["skipped"]) == {"steps", "rate", "bad"}
+    assert "My [red]Model" in run("My [red]Model.SAFETENSORS", "--format", "mxint8").stdout
+    (tmp_path / "My [red]Model.SAFETENSORS").unlink()
+    assert report("owner/model")["formats"] == expected
+    np.save("flax.npy", W.T)
+    assert report("flax.npy", "--axis", "0")["formats"] == expected
+
+
+def test_sharded_folder_and_filter():
+    save_file({"mlp.w": W, "q": W.astype(ml_dtypes.float8_e4m3fn)}, "a.safetensors")
+    save_file({"attn.w": W}, "b.safetensors")
+    save_file({"stale": W}, "c.safetensors")
+    write_index({"mlp.w": "a.safetensors", "q": "a.safetensors", "attn.w": "b.safetensors"})
+    whole = report(".")
+    assert (whole["tensors"], whole["skipped"]) == (2, {"q": "already quantised (F8_E4M3)"})
+    assert report(".", "--tensors", "mlp*")["values"] == W.size
+    assert "matches no whole name" in refusal(".", "--tensors", "mlp*", "--tensors", "head")
+
+
+@pytest.mark.parametrize("value", [0, 2.0**100, 2.0**-130])
+def test_an_exact_format_has_no_finite_sqnr(value):
+    np.save("w.npy", np.full_like(W, value))
+    row = report("w.npy")["formats"][0]
+    assert (row["sqnr_db"], row["flushed"]) == (None, 0)
+
+
+@pytest.mark.parametrize("keep", [0, 3, 40, -20])
+@pytest.mark.parametrize("name", ["w.npy", "w.npz", "w.safetensors"])
+def test_truncated_files(name, keep, tmp_path):
+    np.save("w.npy", W), np.savez("w.npz", w=W), save_file({"w": W}, "w.safetensors")
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:keep])
+    message = refusal(name)
+    assert name in message and ("truncated" in message or keep == 3)
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+@pytest.mark.parametrize("name", ["objects.npy", "objects.npz", "raw.npy", "model.pt", "."])
+def test_nothing_is_unpickled(name, tmp_path):
+    np.save("objects.npy", np.array([Trap()])), np.savez("objects.npz", w=np.array([Trap()]))
+    for raw in ("raw.npy", "model.pt"):
+        (tmp_path / raw).write_bytes(pickle.dumps(Trap()))
+    assert "ickled" in refusal(name)
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_other_mistakes(tmp_path):
+    assert "mxfp4" in refusal("--format", "mxfp5")
+    (tmp_path / "models").mkdir()
+    for missing in ("w.npy", "weights", "models/typo", "other/w.safetensors"):
+        assert "does not exist" in refusal(missing)
+    assert "Hugging Face Hub did not supply it" in refusal("owner/typo")
+    np.save("counts.npy", np.arange(5))
+    assert "not floating-point (int64)" in refusal("counts.npy")
+    save_file({"w": W}, "a.safetensors"), save_file({"w": W}, "b.safetensors")
+    assert "Two files" in refusal(".")
+    for weight_map, message in [
+        ({"w": "gone.safetensors"}, "gone.safetensors"),
+        ({"v": "a.safetensors"}, "No shard"),
+        ({"w": "../a.safetensors"}, "same folder"),
+        ([], "weight_map"),
+    ]:
+        write_index(weight_map)
+        assert message in refusal(".")
