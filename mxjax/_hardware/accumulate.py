@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._hardware.model import EXACT_BITS, Cut, Input, Model
-from mxjax._hardware.operand import NO_EXPONENT, NOT_FINITE, Operand, Piece, largest
+from mxjax._hardware.operand import NO_EXPONENT, NOT_FINITE, Operand, Piece
 from mxjax.formats import Format, floats
 from mxjax.formats.floats import power_of_two
-from mxjax.formats.fusion import materialize
+from mxjax.formats.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._hardware.model import Model
-from mxjax._hardware.operand import LONGEST_PIECE, NO_EXPONENT, Operand, Piece, contract, largest
+from mxjax._hardware.operand import LONGEST_PIECE, NO_EXPONENT, Operand, Piece, contract
 from mxjax.formats import floats
 from mxjax.formats.floats import power_of_two
-from mxjax.formats.fusion import materialize
+from mxjax.formats.fusion import largest, materialize
 from mxjax.formats.packing import split_axis
 
 FAR = -2 * NO_EXPONENT

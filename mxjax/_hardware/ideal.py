@@ -8,9 +8,10 @@ multiplication, so the work follows the range that the data really has.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax._hardware.operand import NOT_FINITE, Operand, contract, largest
+from mxjax._hardware.operand import NOT_FINITE, Operand, contract
 from mxjax.formats import floats
 from mxjax.formats.floats import power_of_two
+from mxjax.formats.fusion import largest
 
 
 def ideal(a: Operand, b: Operand, c: Array) -> Array:

@@ -120,17 +120,6 @@ def contract(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
 
 
-@jax.custom_batching.custom_vmap
-def largest(x: Array) -> Array:
-    """The maximum, over any `vmap` too: a branch that it steers must stay a branch."""
-    return x.max()
-
-
-@largest.def_vmap
-def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
-    return largest(x), False
-
-
 def by_tiles(
     function: Callable[[Operand, Operand, Array], Array],
     a: Operand,

@@ -45,6 +45,11 @@ def from_bits(bits: ArrayLike) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def canonical_bits(x: Array) -> Array:
+    """`to_bits`, with one pattern for every NaN, since backends differ in which they produce."""
+    return jnp.where(jnp.isnan(x), NAN, to_bits(x))
+
+
 def bits_of(value: float) -> int:
     """The float32 bit pattern of a constant."""
     return int(np.float32(value).view(np.int32))

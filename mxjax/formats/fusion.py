@@ -1,10 +1,10 @@
-"""Control over which loops XLA merges."""
+"""Control over which loops and branches XLA merges."""
 
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 Tree = TypeVar("Tree")
 
@@ -21,3 +21,14 @@ def materialize(x: Tree) -> Tree:
         )
 
     return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
+
+
+@jax.custom_batching.custom_vmap
+def largest(x: Array) -> Array:
+    """The maximum, over any `vmap` too, so that a branch that it steers stays a branch."""
+    return jnp.zeros((), x.dtype) if x.size == 0 else x.max()
+
+
+@largest.def_vmap
+def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return largest(x), False

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mxjax.formats import codes
-from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN
+from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN, canonical_bits, from_bits
+from mxjax.formats.fusion import largest
 from mxjax.ops.array import MXArray, load, store
 from mxjax.ops.blocks import Blocks
 from mxjax.ops.noise import random_bits
@@ -67,6 +68,25 @@ def unpack(array: MXArray) -> Parts:
     )
     sign, magnitude = codes.decode(code, array.format.element)
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
+
+
+def decode(array: MXArray, dtype: jnp.dtype, platform: str | None) -> Array:
+    """The values in packed storage."""
+
+    def exact() -> Array:
+        return unpack(array).values(dtype)
+
+    def plain() -> Array:
+        parts = unpack(array)
+        assert parts.scales.tensor is not None
+        product = from_bits(parts.block_scaled()) * parts.scales.tensor
+        return codes.narrow(parts.blocks.join(canonical_bits(product)), dtype)
+
+    if array.tensor_scale is None or platform != "cpu":
+        return exact()
+    # Under a moderate tensor scale no product leaves float32's normal range, and float32 is faster.
+    extreme = ~((array.tensor_scale > 2.0**-60) & (array.tensor_scale < 2.0**40))
+    return lax.cond(largest(extreme), exact, plain)
 
 
 def measure(

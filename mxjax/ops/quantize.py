@@ -11,7 +11,7 @@ from mxjax.formats.floats import MAGNITUDE, from_bits
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, align_leading, checked_axis
 from mxjax.ops.noise import checked_key
-from mxjax.ops.parts import encode, measure, unpack
+from mxjax.ops.parts import decode, encode, measure
 from mxjax.ops.primitive import Primitive
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 
@@ -157,7 +157,5 @@ fake_quantize_p = Primitive(
     lambda x, *args, **params: encode(x, *args, **params).values(x.dtype),
     _fake_quantize_tangent,
 )
-dequantize_p = Primitive(
-    "mx_dequantize", lambda array, dtype, platform: unpack(array).values(dtype), dequantize_tangent
-)
+dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent)
 _scaled_magnitude_p = Primitive("mx_scaled_magnitude", _scaled_magnitude)

@@ -66,8 +66,7 @@ class Scales(NamedTuple):
         `in_range` promises that the elements come from `round`, so all products are finite.
         """
         if not self.format.power_of_two:
-            product = from_bits(sign | magnitude) * self.block_value()
-            return jnp.where(jnp.isnan(product), NAN, to_bits(product))
+            return floats.canonical_bits(from_bits(sign | magnitude) * self.block_value())
         product, nan = floats.scale_up(magnitude, self.exponent), self.exponent == 128
         if not in_range:
             product = floats.unsigned_min(product, INF)

@@ -1,0 +1,1 @@
+"""Times mxjax beside Qwix, torchao and MMA-Sim."""

@@ -1,0 +1,143 @@
+"""`python -m experiments.benchmark [quantize] [layer] [matmul]`. It needs the `peers` extra."""
+
+import itertools
+import math
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from experiments.benchmark.contestants import Case
+from experiments.benchmark.timing import Arena, Timing
+from mxjax.cli.output import print_table, progress
+
+TENSORS = [(256, 256), (1024, 1024), (2048, 2048), (1000, 1100)]
+MATMULS = [(256, 256, 256), (1024, 1024, 1024), (32, 4096, 4096)]
+UNITS = [
+    ("blackwell", "mxfp8"),
+    ("gfx950", "mxfp8"),
+    ("gfx1250", "mxfp8"),
+    ("gfx942", "fp8_e4m3fnuz"),
+    ("hopper", "fp8_e4m3"),
+    ("ada", "fp8_e4m3"),
+    ("ideal", "mxfp8"),
+]
+
+
+def label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    print(title)
+    print_table(rows, {key: (key, "") for key in rows[0]})
+
+
+def quantize() -> None:
+    arena, rows = Arena(), []
+    formats = ["mxfp8", "mxfp4", "mxfp6_e2m3", "nvfp4"]
+    works = ["fake_quantize", "quantize", "dequantize", "stochastic"]
+    for work, format, axis in progress(list(itertools.product(works, formats, [-1, 0])), "Timing"):
+        rivals = ("nearest",) if work == "stochastic" else ("qwix", "torchao")
+        row: dict[str, Any] = {"work": work, "format": format, "axis": axis}
+        for shape in TENSORS:
+            times = arena.race(Case(work, format, shape, axis), "mxjax", "eager", *rivals)
+            ours = times["mxjax"].warm
+            row[label(shape)] = f"{ours:.2f} / {times['eager'].warm:.2f}"
+            if others := [(times[name].warm, name) for name in rivals if name in times]:
+                best, name = min(others)
+                ratio = f"{ours / best:.2f}" if name == "nearest" else f"{best / ours:.1f}x {name}"
+                row[label(shape)] += f" ({ratio})"
+        rows.append(row | {"first call": f"{times['mxjax'].first:.0f}"})
+    show(
+        "Milliseconds, jitted / eager. In brackets: jitted speed over the fastest peer's or, for "
+        "stochastic rounding, time over nearest's.",
+        rows,
+    )
+    floor = {label(s): arena.race(Case("copy", "", s), "float32")["float32"].warm for s in TENSORS}
+    show("Milliseconds to negate a tensor.", [{key: f"{ms:.2f}" for key, ms in floor.items()}])
+
+
+def layer() -> None:
+    rows, large = [], (1024, 768, 3072)
+    cases = [Case("layer", format, large) for format in ("mxfp8", "mxfp4", "nvfp4")]
+    cases += [Case("layer", "mxfp8", shape) for shape in [(256, 256, 256), (1000, 700, 3000)]]
+    for case in progress([*cases, Case("layer without bfloat16", "mxfp8", large)], "Timing"):
+        times = Arena().race(case, "mxjax", "eager", "float32", "qwix")
+        ours = times["mxjax"]
+        rows.append(
+            {
+                "work": case.work,
+                "format": case.format,
+                "shape": label(case.shape),
+                "jitted / eager": f"{ours.warm:.1f} / {times['eager'].warm:.1f}",
+                "time over float32's": f"{ours.warm / times['float32'].warm:.2f}",
+                "speed over Qwix's": f"{times['qwix'].warm / ours.warm:.2f}"
+                if "qwix" in times
+                else "",
+                "first call": f"{ours.first:.0f}",
+            }
+        )
+    show("A dense layer, forward and backward, in milliseconds.", rows)
+
+
+def matmul() -> None:
+    arena, simulator = Arena(), {}
+    cases = [Case("matmul", "mxfp8", shape, hardware="blackwell") for shape in MATMULS]
+    for case in progress(cases, "Running MMA-Sim"):
+        simulator[case.shape], expected = arena.once(case, "mmasim")
+        if Arena().once(case, "mxjax")[1].tobytes() != expected.tobytes():
+            raise SystemExit(f"mxjax and MMA-Sim disagree on {case}.")
+
+    def rate(shape: tuple[int, ...], milliseconds: float) -> float:
+        return math.prod(shape) / milliseconds / 1e6
+
+    def race(hardware: str, format: str) -> dict[tuple[int, ...], list[Timing]]:
+        races = (case._replace(hardware=hardware, format=format) for case in cases)
+        return {c.shape: [*arena.race(c, "mxjax", "eager", "float32").values()] for c in races}
+
+    rates = {label(shape): f"{rate(shape, ms):.3f}" for shape, ms in simulator.items()}
+    rows = [{"hardware": "MMA-Sim", "format": "mxfp8", **rates, "first call": ""}]
+    for hardware, format in progress(UNITS, "Timing"):
+        row, results = {"hardware": hardware, "format": format}, race(hardware, format)
+        for shape, (jitted, eager, _) in results.items():
+            row[label(shape)] = (
+                f"{rate(shape, jitted.warm):.1f} / {rate(shape, eager.warm):.1f} "
+                f"({simulator[shape] / jitted.warm:.0f}x)"
+            )
+        firsts = ", ".join(f"{times[0].first / 1000:.1f}" for times in results.values())
+        rows.append(row | {"first call": firsts})
+    certain = [
+        {"hardware": "gfx950", "format": format}
+        | {
+            label(shape): f"{jitted.warm / plain.warm:.1f} / {eager.warm / plain.warm:.1f}"
+            for shape, (jitted, eager, plain) in race("gfx950", format).items()
+        }
+        for format in ("mxfp4", "mxfp6_e2m3")
+    ]
+    show(
+        "Billions of multiply-adds a second, jitted / eager. In brackets: jitted speed over "
+        "MMA-Sim's on Blackwell. First calls are in seconds, one for each shape.",
+        rows,
+    )
+    show("Time over a float32 matmul's where every output is certain, jitted / eager.", certain)
+    peaks = {}
+    for hardware in ("gfx950", "ideal"):
+        case = Case("matmul", "mxfp8", (4096,) * 3, hardware=hardware)
+        timing = Arena().race(case, "mxjax", rounds=1)["mxjax"]
+        peaks[hardware] = f"{timing.peak:.0f} MiB, {timing.warm / 1000:.1f} s"
+    show("The whole process's peak memory, and the time, for MXFP8 at 4096x4096x4096.", [peaks])
+
+
+def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Time the named parts (quantize, layer, matmul), or all of them."""
+    known = {part.__name__: part for part in (quantize, layer, matmul)}
+    if unknown := set(parts or []) - set(known):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
+    print(", ".join(f"{name} {version(name)}" for name in ("jax", "qwix", "torchao", "mmasim")))
+    for name in parts or known:
+        known[name]()
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,166 @@
+"""What each library runs for a case. A function returns `None` where its library cannot."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Run = Callable[[], Any]
+MATMUL = (((1,), (0,)), ((), ()))
+
+
+class Case(NamedTuple):
+    """`shape` is a tensor's, or M, K and N."""
+
+    work: str
+    format: str
+    shape: tuple[int, ...]
+    axis: int = -1
+    hardware: str | None = None
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def _jax_run(function: Callable[..., Any], *args: Any, jit: bool = True) -> Run:
+    import jax
+
+    function, args = jax.jit(function) if jit else function, jax.device_put(args)
+    return lambda: jax.block_until_ready(function(*args))
+
+
+def _layer(dot: Callable[..., Any], case: Case, jit: bool = True) -> Run:
+    import jax
+
+    def step(x: Any, w: Any, dy: Any) -> Any:
+        y, pull = jax.vjp(lambda x, w: dot(x, w, MATMUL), x, w)
+        return y, pull(dy)
+
+    m, k, n = case.shape
+    return _jax_run(step, normal(m, k), normal(k, n, seed=1), normal(m, n, seed=2), jit=jit)
+
+
+def float32(case: Case) -> Run:
+    """Plain JAX: a matmul, a layer, or one pass over a tensor."""
+    import jax
+
+    dot = functools.partial(jax.lax.dot_general, precision="highest")
+    if case.work.startswith("layer"):
+        return _layer(dot, case)
+    if case.work == "matmul":
+        return _jax_run(lambda x, w: dot(x, w, MATMUL), *_matrices(case))
+    return _jax_run(lambda x: -x, normal(*case.shape))
+
+
+def _matrices(case: Case) -> tuple[np.ndarray, np.ndarray]:
+    return normal(*case.shape[:2]), normal(*case.shape[1:], seed=1)
+
+
+def mxjax(case: Case, jit: bool = True) -> Run:
+    import jax
+
+    import mxjax as mx
+
+    format, axis = case.format, case.axis
+    if case.work.startswith("layer"):
+        if case.work == "layer without bfloat16":
+            mx.ops.backend.cpu_multiplies_bfloat16 = lambda: False  # type: ignore[assignment]
+        recipe = mx.recipes.mxfp8() if format == "mxfp8" else mx.recipes.ocp(format)
+        return _layer(functools.partial(mx.dot_general, recipe=recipe), case, jit)
+    if case.work == "matmul":
+        x, w = _matrices(case)
+        a, b = mx.quantize(x, format), mx.quantize(w, format, axis=0)
+        return _jax_run(functools.partial(mx.scaled_matmul, hardware=case.hardware), a, b, jit=jit)
+    x, noisy = normal(*case.shape), mx.Quantizer(format, rounding="stochastic")
+    if case.work == "dequantize":
+        return _jax_run(mx.dequantize, mx.quantize(x, format, axis), jit=jit)
+    if case.work == "stochastic":
+        key = jax.random.key(0)
+        return _jax_run(lambda x, key: mx.fake_quantize(x, noisy, axis, key=key), x, key, jit=jit)
+    return _jax_run(lambda x: getattr(mx, case.work)(x, format, axis), x, jit=jit)
+
+
+def eager(case: Case) -> Run:
+    return mxjax(case, jit=False)
+
+
+def nearest(case: Case) -> Run:
+    return mxjax(case._replace(work="fake_quantize"))
+
+
+def qwix(case: Case) -> Run | None:
+    import qwix
+    from qwix._src.core import dot_general_qt  # Its quantised dot has no public name.
+
+    block = 16 if case.format == "nvfp4" else 32
+    if case.format.startswith("mxfp6") or any(n % block for n in case.shape):
+        return None
+    if case.work.startswith("layer"):
+        operands = ("lhs", "rhs", "dlhs_grad", "drhs_grad", "dlhs_residual", "drhs_residual")
+        config = dot_general_qt.DotGeneralQtConfig(
+            **{f"{name}_qtype": case.format for name in operands},
+            **dict.fromkeys(("tile_size", "dlhs_tile_size", "drhs_tile_size"), block),
+            use_original_residuals=True,
+            disable_gradient_clipping=True,
+        )
+        return _layer(functools.partial(dot_general_qt.dot_general_qt, config=config), case)
+
+    def quantize(x: Any) -> Any:
+        axis = case.axis % 2
+        return qwix.quantize(x, case.format, channelwise_axes=[1 - axis], tiled_axes={axis: block})
+
+    x = normal(*case.shape)
+    if case.work == "dequantize":
+        return _jax_run(qwix.dequantize, _jax_run(quantize, x)())
+    both = case.work == "fake_quantize"
+    return _jax_run(lambda x: qwix.dequantize(quantize(x)) if both else quantize(x), x)
+
+
+def torchao(case: Case) -> Run | None:
+    import torch
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+    if case.axis != -1 or case.shape[-1] % 32:
+        return None
+    x = torch.from_numpy(normal(*case.shape))
+    elements = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
+
+    def quantize() -> Any:
+        if case.format == "nvfp4":
+            scale = nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max())
+            return nvfp4_tensor.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale)
+        return mx_tensor.MXTensor.to_mx(x, elements.get(case.format, case.format[2:]), 32)
+
+    if case.work == "dequantize":
+        return functools.partial(quantize().dequantize, torch.float32)
+    return quantize if case.work == "quantize" else lambda: quantize().dequantize(torch.float32)
+
+
+def mmasim(case: Case) -> Run:
+    """Blackwell's MXFP8 instruction, chained along K, in the tile shape that runs fastest."""
+    import torch
+    from mmasim.nv_ptx.sim import TCGen05MMABlockScale
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    name = "m128n16k32.kind::mxf8f6f4.block32.f32.e4m3.e4m3.ue8m0"
+    instruction = TCGen05MMABlockScale("Blackwell", name)
+    # The arithmetic is symmetric, and a skinny M would leave the instruction's 128 rows empty.
+    w, x = (torch.from_numpy(t.copy()) for t in (_matrices(case)[0], _matrices(case)[1].T))
+    (x_scales, x), (w_scales, w) = (to_mx(t, torch.float8_e4m3fn, 32) for t in (x, w))
+
+    def run() -> np.ndarray:
+        d = torch.zeros(len(x), len(w))
+        for i, j, k in np.ndindex(len(x) // 128, len(w) // 16, x.shape[1] // 32):
+            rows, columns = slice(128 * i, 128 * i + 128), slice(16 * j, 16 * j + 16)
+            d[rows, columns] = instruction(
+                x[rows, 32 * k : 32 * k + 32],
+                w[columns, 32 * k : 32 * k + 32].T,
+                d[rows, columns],
+                x_scales[rows, k : k + 1],
+                w_scales[columns, k : k + 1].T,
+            )
+        return d.T.numpy()
+
+    return run

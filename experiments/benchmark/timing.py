@@ -1,0 +1,76 @@
+"""Times contestants in turns, each library in a process of its own."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import resource
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experiments.benchmark import contestants
+from experiments.benchmark.contestants import Case, Run
+
+ROUNDS = 7
+ROUND_SECONDS = 0.04
+PEERS = ("qwix", "torchao", "mmasim")
+
+
+class Timing(NamedTuple):
+    """Milliseconds for a warm call and for the first, and the process's peak memory in MiB."""
+
+    warm: float
+    first: float
+    peak: float
+
+
+def _timed(run: Run) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = run()
+    return 1000 * (time.perf_counter() - start), result
+
+
+@functools.lru_cache(maxsize=4)
+def _prepared(name: str, case: Case) -> tuple[Run, float] | None:
+    run = getattr(contestants, name)(case)
+    return run and (run, _timed(run)[0])
+
+
+def _round(name: str, case: Case) -> Timing | None:
+    if (prepared := _prepared(name, case)) is None:
+        return None
+    times: list[float] = []
+    while sum(times) < 1000 * ROUND_SECONDS:
+        times.append(_timed(prepared[0])[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return Timing(statistics.median(times), prepared[1], peak)
+
+
+def _once(name: str, case: Case) -> tuple[float, np.ndarray]:
+    milliseconds, result = _timed(getattr(contestants, name)(case))
+    return milliseconds, np.asarray(result)
+
+
+class Arena:
+    """A fresh process for mxjax and for each peer."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pools = {
+            name: concurrent.futures.ProcessPoolExecutor(1, context) for name in ("mxjax", *PEERS)
+        }
+
+    def _call(self, function: Any, name: str, case: Case) -> Any:
+        pool = self.pools[name if name in PEERS else "mxjax"]
+        return pool.submit(function, name, case).result()
+
+    def race(self, case: Case, *names: str, rounds: int = ROUNDS) -> dict[str, Timing]:
+        """The best round's median for each contestant that can run the case."""
+        results = [{name: self._call(_round, name, case) for name in names} for _ in range(rounds)]
+        return {name: min(turn[name] for turn in results) for name in names if results[0][name]}
+
+    def once(self, case: Case, name: str) -> tuple[float, np.ndarray]:
+        """The milliseconds and the result of a single call."""
+        return self._call(_once, name, case)

@@ -1,0 +1,100 @@
+"""A Llama-style language model in ordinary NNX layers, with Hugging Face's parameter names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from mxjax import sources
+
+Config = dict[str, Any]
+
+
+def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
+
+
+def _norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(config["hidden_size"], epsilon=config["rms_norm_eps"], rngs=rngs)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width = config["hidden_size"]
+        self.head, self.theta = width // config["num_attention_heads"], config["rope_theta"]
+        shared = self.head * config["num_key_value_heads"]
+        self.q_proj, self.o_proj = _linear(width, width, rngs), _linear(width, width, rngs)
+        self.k_proj, self.v_proj = _linear(width, shared, rngs), _linear(width, shared, rngs)
+
+    def rotate(self, x: Array) -> Array:
+        frequencies = self.theta ** -(np.arange(0, self.head, 2) / self.head)
+        angles = np.arange(x.shape[1])[None, :, None, None] * frequencies
+        cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    def __call__(self, x: Array) -> Array:
+        projections = (self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (layer(x).reshape(*x.shape[:2], -1, self.head) for layer in projections)
+        mixed = jax.nn.dot_product_attention(self.rotate(q), self.rotate(k), v, is_causal=True)
+        return self.o_proj(mixed.reshape(x.shape))
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, hidden = config["hidden_size"], config["intermediate_size"]
+        self.gate_proj, self.up_proj = _linear(width, hidden, rngs), _linear(width, hidden, rngs)
+        self.down_proj = _linear(hidden, width, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.input_layernorm, self.self_attn = _norm(config, rngs), Attention(config, rngs)
+        self.post_attention_layernorm, self.mlp = _norm(config, rngs), MLP(config, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x += self.self_attn(self.input_layernorm(x))
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(nnx.Module):
+    """Maps tokens `[batch, length]` to logits. The output layer is tied to the embedding."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.embed_tokens = nnx.Embed(config["vocab_size"], config["hidden_size"], rngs=rngs)
+        self.layers = nnx.List([Layer(config, rngs) for _ in range(config["num_hidden_layers"])])
+        self.norm = _norm(config, rngs)
+
+    def __call__(self, tokens: Array) -> Array:
+        x = self.embed_tokens(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return self.embed_tokens.attend(self.norm(x))
+
+
+def load(source: str) -> tuple[Llama, Path]:
+    """A pretrained model in float32, and its folder, from a folder or a Hub name."""
+    folder = Path(source)
+    if not folder.is_dir():
+        folder = sources.download(source, "*.safetensors", "*.json")
+    config = json.loads((folder / "config.json").read_bytes())
+    plain = config.get("tie_word_embeddings") and not config.get("rope_scaling")
+    if config.get("model_type") != "llama" or not plain:
+        raise sources.SourceError(
+            f"{source!r} is not a Llama with tied embeddings and plain rotary positions. "
+            "Use one such as HuggingFaceTB/SmolLM2-135M."
+        )
+    model = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
+    tensors = sources.open_tensors(str(folder))
+    for (*path, name), parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        weight = tensors[".".join(map(str, ["model", *path, "weight"]))]()
+        parameter.set_value(jnp.asarray(weight.T if name == "kernel" else weight, jnp.float32))
+    return model, folder
