@@ -1,8 +1,12 @@
 """Inputs and comparisons that many tests share."""
 
+import os
+from pathlib import Path
+
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 
 import mxjax as mx
 from tests import reference
@@ -13,6 +17,17 @@ DTYPES = [np.float32, ml_dtypes.bfloat16, np.float16]
 ROUNDINGS = ["nearest_even", "nearest_away", "nearest_toward_zero", "truncate"]
 OWN_ELEMENTS = {"e1m2": mx.Element(1, 2), "e2m2": mx.Element(2, 2), "int4": mx.Element.integer(4)}
 MATMUL = (((1,), (0,)), ((), ()))
+
+VECTORS = Path(os.environ.get("MXJAX_VECTORS", "unset"))
+
+needs_vectors = pytest.mark.skipif(
+    "MXJAX_VECTORS" not in os.environ, reason="MXJAX_VECTORS does not name the test vectors' folder"
+)
+
+
+def quick_if(condition, *values):
+    """A test's parameters, which only the exhaustive run takes unless `condition` holds."""
+    return pytest.param(*values, marks=[] if condition else [pytest.mark.exhaustive])
 
 
 def as_format(spec):

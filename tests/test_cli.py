@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+from mxjax import isa
 from mxjax.cli import app
 from mxjax.sources import INDEX
 from tests import reference
@@ -164,3 +165,25 @@ def test_other_mistakes(tmp_path):
     ]:
         write_index(weight_map)
         assert message in refusal(".")
+
+
+def layout(arguments):
+    return CliRunner().invoke(app, ["layout", *arguments.split()])
+
+
+def test_layout():
+    table = layout("V_MFMA_SCALE_F32_16X16X128_F8F6F4 --b-format 4 --a-sel 2").stdout
+    [row] = (line for line in table.splitlines() if line.startswith("|   37 |"))
+    cells = [cell.strip() for cell in row.split("|")[2:-1]]
+    assert cells == ["[5, 32:48] [5, 96:112]", "[64:96, 5]", "[8:12, 5]", "[5, 2]", "[2, 5]"]
+    assert "inferred" in table and "from byte 2" in table
+    found = layout("wmma_scale_f32_32x16x128_f4 --find A 21 70").stdout
+    assert "lane 5, register 12, bits 27:24; scaled by lane 21" in found
+    for wrong, hint in [("mfma", "wmma_scale16"), ("wmma_scale_f32_32x16x128_f4 --a-sel 1", "[0]")]:
+        assert layout(wrong).exit_code == 1 and hint in layout(wrong).stderr
+
+
+def test_the_manual_lists_every_instruction():
+    table = CliRunner().invoke(app, ["instructions"]).stdout
+    page = (Path(__file__).parents[1] / "docs/instructions.md").read_text()
+    assert table.count("`") == 2 * len(isa.INSTRUCTIONS) and table in page

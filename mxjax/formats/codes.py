@@ -49,16 +49,19 @@ def widen(x: Array) -> Array:
     return to_bits(x.astype(jnp.float32))
 
 
-def narrow(bits: Array, dtype: DTypeLike) -> Array:
-    """A float32 pattern as `dtype`, rounded to nearest. Finite values stay finite."""
+def narrow(bits: Array, dtype: DTypeLike, *, saturate: bool = True) -> Array:
+    """A float32 pattern as `dtype`, rounded to nearest. With `saturate`, finite stays finite."""
     if dtype == jnp.float32:
         return from_bits(bits)
     magnitude = bits & MAGNITUDE
-    largest = bits_of(float(jnp.finfo(dtype).max))
-    bits = jnp.where((magnitude > largest) & (magnitude < INF), bits & SIGN | largest, bits)
-    if dtype == jnp.float16:
-        return lax.optimization_barrier(from_bits(bits).astype(dtype))
-    return cut_to_bfloat16(bits + 0x7FFF + (bits >> 16 & 1))
+    if saturate:
+        largest = bits_of(float(jnp.finfo(dtype).max))
+        bits = jnp.where((magnitude > largest) & (magnitude < INF), bits & SIGN | largest, bits)
+    if dtype == jnp.bfloat16:
+        return cut_to_bfloat16(bits + 0x7FFF + (bits >> 16 & 1))
+    stored = lax.bitcast_convert_type(from_bits(bits).astype(dtype), jnp.uint16)
+    nan = (bits >> 16 & 0x8000 | 0x7E00).astype(jnp.uint16)  # Backends differ in which they give.
+    return lax.bitcast_convert_type(jnp.where(magnitude > INF, nan, stored), dtype)
 
 
 def cut_to_bfloat16(bits: Array) -> Array:

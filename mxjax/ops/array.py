@@ -67,11 +67,11 @@ class MXArray:
             MXArray(mxfp4[8], axis=-1, 5 bytes)
         """
         format = as_format(format)
-        codes = _checked_codes("codes", codes, format.element.bits)
+        codes = checked_codes("codes", codes, format.element.bits)
         blocks = Blocks(codes.shape, format, checked_axis(axis, codes.shape, format))
         array = cls(
             _store_jitted(codes, format.element.bits, blocks.axis),
-            None if scales is None else _checked_codes("scales", scales, 8),
+            None if scales is None else checked_codes("scales", scales, 8),
             checked_tensor_scale(tensor_scale, blocks),
             format,
             blocks.axis,
@@ -199,7 +199,8 @@ def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Arra
     return jnp.asarray(values)
 
 
-def _checked_codes(what: str, codes: Any, bits: int) -> Array:
+def checked_codes(what: str, codes: Any, bits: int) -> Array:
+    """A caller's codes as uint8, once they are known to fit in `bits`."""
     codes = codes if isinstance(codes, Array) else np.asarray(codes)
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(

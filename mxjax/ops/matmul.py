@@ -218,8 +218,11 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
     def value(x: Operand) -> Array:
         if isinstance(x, MXArray):
             return dequantize(x)
-        wide = x.x.astype(jnp.float32)
-        return wide if x.quantizer is None else fake_quantize(wide, x.quantizer, x.axis, key=x.key)
+        if x.quantizer is None:
+            return x.x.astype(jnp.float32)
+        # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
+        source = x.x if x.quantizer.format.power_of_two else x.x.astype(jnp.float32)
+        return fake_quantize(source, x.quantizer, x.axis, key=x.key).astype(jnp.float32)
 
     def change(x: Operand, dot: Any) -> Array | None:
         if not jax.tree.leaves(dot):

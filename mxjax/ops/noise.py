@@ -4,14 +4,51 @@
 and does not depend on sharding.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
+from mxjax._hardware.dither import ELEMENTS_PER_SEED, SEED_READING, dither
+from mxjax.formats.packing import join_axes
+from mxjax.ops.blocks import Blocks
 from mxjax.ops.primitive import varying_axes
+from mxjax.ops.quantizer import Quantizer
 
 GOLDEN = np.uint32(0x9E3779B9)
+
+
+class Seeds(NamedTuple):
+    """A caller's own seeds, one per conversion instruction, in place of a key."""
+
+    words: Array
+
+
+def _seeds_shape(quantizer: Quantizer, blocks: Blocks) -> tuple[int, ...]:
+    assert quantizer.hardware is not None
+    count = ELEMENTS_PER_SEED[quantizer.hardware][quantizer.format.element.bits]
+    shape = list(blocks.shape)
+    shape[blocks.axis] = (shape[blocks.axis] + count - 1) // count
+    return tuple(shape)
+
+
+def checked_seeds(seeds: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> Seeds:
+    """`seeds`, once they are known to suit the quantiser and the tensor."""
+    if quantizer.hardware is None:
+        raise ValueError(
+            "seeds are those of a chip's instructions. Pass key instead, or use "
+            "Quantizer(..., rounding='stochastic', hardware='gfx950')."
+        )
+    given = seeds if isinstance(seeds, Array) else np.asarray(seeds)
+    if (given.dtype, given.shape) != (np.uint32, shape := _seeds_shape(quantizer, blocks)):
+        raise ValueError(
+            f"seeds must be uint32 of shape {shape}, one for each {quantizer.hardware} "
+            f"instruction; got {given.dtype} of shape {given.shape}."
+        )
+    return Seeds(jnp.asarray(given))
 
 
 def checked_key(key: Array | None, stochastic: bool, operands: object) -> Array | None:
@@ -33,6 +70,29 @@ def _mix(x: Array, salt: Array) -> Array:
     """A bijection with good top bits. The multipliers are those of Chris Wellons's lowbias32."""
     x = (x ^ x >> 16 ^ salt) * np.uint32(0x7FEB352D)
     return (x ^ x >> 15) * np.uint32(0x846CA68B)
+
+
+def noise(
+    source: Array | Seeds, quantizer: Quantizer, blocks: Blocks, like: Array, dtype: DTypeLike
+) -> Array:
+    """The random bits for each element of `like`, the split view of a tensor of `dtype`."""
+    if quantizer.hardware is None:
+        assert not isinstance(source, Seeds)
+        return random_bits(source, like.shape)
+    element, axis = quantizer.format.element, blocks.axis
+    seeds = (
+        source.words
+        if isinstance(source, Seeds)
+        else random_bits(source, _seeds_shape(quantizer, blocks))
+    )
+    count = ELEMENTS_PER_SEED[quantizer.hardware][element.bits]
+    index = jnp.arange(count).reshape(count, *[1] * (-1 - axis))
+    # Under any other scale than a power of two, a kernel divides first, and converts a float32.
+    dtype = dtype if quantizer.format.power_of_two else jnp.float32
+    bits = dither(
+        jnp.expand_dims(seeds, axis), index, SEED_READING[quantizer.hardware], dtype, element
+    )
+    return blocks.split(join_axes(bits, axis, blocks.shape[axis]))
 
 
 def random_bits(key: Array, shape: tuple[int, ...]) -> Array:

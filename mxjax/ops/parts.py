@@ -10,7 +10,7 @@ from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN, canonical_bits, from
 from mxjax.formats.fusion import largest
 from mxjax.ops.array import MXArray, load, store
 from mxjax.ops.blocks import Blocks
-from mxjax.ops.noise import random_bits
+from mxjax.ops.noise import Seeds, noise
 from mxjax.ops.quantizer import Quantizer
 from mxjax.ops.scale_rules import choose_scales
 from mxjax.ops.scales import Scales
@@ -100,7 +100,7 @@ def measure(
 
 def encode(
     x: Array,
-    key: Array | None,
+    key: Array | Seeds | None,
     given: Array | None,
     quantizer: Quantizer,
     axis: int,
@@ -109,8 +109,8 @@ def encode(
     """Quantises floats, under a `given` tensor scale or their own."""
     format, element = quantizer.format, quantizer.format.element
     blocks, bits, scales = measure(x, given, quantizer, axis, platform)
-    noise = None if key is None else random_bits(key, bits.shape)
-    magnitude, code = scales.round(bits & MAGNITUDE, quantizer, noise)
+    random_bits = None if key is None else noise(key, quantizer, blocks, bits, x.dtype)
+    magnitude, code = scales.round(bits & MAGNITUDE, quantizer, random_bits)
     sign = bits & SIGN
     code = codes.attach_sign(sign, code, element)
     if not element.has_negative_zero:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from mxjax.formats.floats import MAGNITUDE, from_bits
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, align_leading, checked_axis
-from mxjax.ops.noise import checked_key
+from mxjax.ops.noise import Seeds, checked_key, checked_seeds
 from mxjax.ops.parts import decode, encode, measure
 from mxjax.ops.primitive import Primitive
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
@@ -24,6 +24,7 @@ def quantize(
     axis: int = -1,
     *,
     key: Array | None = None,
+    seeds: ArrayLike | None = None,
     tensor_scale: ArrayLike | None = None,
 ) -> MXArray:
     """Quantises an array into packed elements and scales.
@@ -36,6 +37,8 @@ def quantize(
         quantizer: A `Quantizer`, a `Format` or a format's name.
         axis: The axis along which blocks run: the one that a matmul will contract.
         key: A JAX random key, for stochastic rounding only.
+        seeds: In place of `key`, for a quantiser with `hardware`: uint32, one per instruction, so
+            shaped like `x` with the blocked axis divided by the elements that an instruction takes.
         tensor_scale: A fixed tensor scale, or one per row, in place of the one computed from `x`.
 
     Examples:
@@ -43,7 +46,7 @@ def quantize(
         >>> print(q.codes, q.scales, dequantize(q))
         [ 1 10  5  7] [127] [ 0.5 -1.   3.   6. ]
     """
-    args, params = _checked(x, quantizer, axis, key, tensor_scale)
+    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale)
     format, axis = params["quantizer"].format, params["axis"]
     leaves = iter(quantize_p(*args, **params))
     data = next(leaves)
@@ -57,6 +60,7 @@ def fake_quantize(
     axis: int = -1,
     *,
     key: Array | None = None,
+    seeds: ArrayLike | None = None,
     tensor_scale: ArrayLike | None = None,
 ) -> Array:
     """`dequantize(quantize(x, ...), x.dtype)` in one step, with a straight-through gradient.
@@ -69,7 +73,7 @@ def fake_quantize(
         >>> print(jax.grad(lambda x: fake_quantize(x, clip).sum())(jnp.array([0.4, 7.0])))
         [1. 0.]
     """
-    args, params = _checked(x, quantizer, axis, key, tensor_scale)
+    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale)
     return fake_quantize_p(*args, **params)[0]
 
 
@@ -101,8 +105,13 @@ def checked_floats(x: ArrayLike) -> Array:
 
 
 def _checked(
-    x: ArrayLike, quantizer: QuantizerLike, axis: int, key: Array | None, given: ArrayLike | None
-) -> tuple[tuple[Array, Array | None, Array | None], dict[str, Any]]:
+    x: ArrayLike,
+    quantizer: QuantizerLike,
+    axis: int,
+    key: Array | None,
+    seeds: ArrayLike | None,
+    given: ArrayLike | None,
+) -> tuple[tuple[Array, Array | Seeds | None, Array | None], dict[str, Any]]:
     x, quantizer = checked_floats(x), as_quantizer(quantizer)
     axis = checked_axis(axis, x.shape, quantizer.format)
     stochastic = quantizer.rounding == "stochastic"
@@ -112,8 +121,15 @@ def _checked(
         )
     if given is not None and quantizer.per_row:
         raise ValueError("per_row computes the tensor scales. Leave it or tensor_scale out.")
-    given = checked_tensor_scale(given, Blocks(x.shape, quantizer.format, axis))
-    return (x, checked_key(key, stochastic, x), given), {"quantizer": quantizer, "axis": axis}
+    if key is not None and seeds is not None:
+        raise ValueError("seeds take the place of key. Pass only one of them.")
+    blocks = Blocks(x.shape, quantizer.format, axis)
+    source = (
+        checked_key(key, stochastic, x)
+        if seeds is None
+        else checked_seeds(seeds, quantizer, blocks)
+    )
+    return (x, source, checked_tensor_scale(given, blocks)), {"quantizer": quantizer, "axis": axis}
 
 
 def scaled_magnitude(

@@ -5,6 +5,7 @@ import functools
 from typing import Literal, get_args
 
 from mxjax._choices import check_choice
+from mxjax._hardware.dither import AMD_ELEMENTS, ELEMENTS_PER_SEED, Target
 from mxjax.formats import Format, as_format
 from mxjax.formats.rounding import Rounding
 
@@ -27,6 +28,8 @@ class Quantizer:
         per_row: Whether each vector along the blocked axis gets a tensor scale of its own.
         headroom: The share of the largest element that a block's maximum is aimed at, for scales
             other than E8M0. With 16/17, a scale that was rounded down makes nothing clip.
+        hardware: `"gfx950"` or `"gfx1250"`, to round stochastically with the bits that this chip's
+            conversion instructions make from their seeds.
 
     Examples:
         >>> Quantizer("mxfp4", scale_rule="rceil", rounding="stochastic")
@@ -39,6 +42,7 @@ class Quantizer:
     gradient: Gradient
     per_row: bool
     headroom: float
+    hardware: Target | None
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class Quantizer:
         gradient: Gradient = "identity",
         per_row: bool = False,
         headroom: float = 1.0,
+        hardware: Target | None = None,
     ) -> None:
         format = as_format(format)
         rules = scale_rules(format)
@@ -67,7 +72,9 @@ class Quantizer:
             )
         if not 2**-8 <= headroom <= 2:
             raise ValueError(f"headroom must be from 1/256 to 2, such as 16/17; got {headroom}.")
-        values = (format, scale_rule, rounding, gradient, bool(per_row), float(headroom))
+        if hardware is not None:
+            _check_converter(hardware, format, rounding)
+        values = (format, scale_rule, rounding, gradient, bool(per_row), float(headroom), hardware)
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
 
@@ -79,6 +86,22 @@ class Quantizer:
 
 
 QuantizerLike = Quantizer | Format | str
+
+
+def _check_converter(hardware: Target, format: Format, rounding: Rounding) -> None:
+    check_choice("hardware for a Quantizer:", hardware, ELEMENTS_PER_SEED)
+    check_choice(f"element for {hardware}:", format.element.name, AMD_ELEMENTS.values())
+    if rounding != "stochastic":
+        raise ValueError(
+            "On a Quantizer, hardware only chooses the random bits. Add rounding='stochastic', or "
+            "leave hardware out."
+        )
+    count = ELEMENTS_PER_SEED[hardware][format.element.bits]
+    if (format.block_size or count) % count:
+        raise ValueError(
+            f"{hardware} converts {count} {format.element.name} elements under one scale. Use "
+            f"blocks that are a multiple of that; got {format.block}."
+        )
 
 
 def scale_rules(format: Format) -> tuple[ScaleRule, ...]:

@@ -106,7 +106,7 @@ def _least_squares(
 ) -> Array:
     """For each block, the first candidate with the least squared error."""
     if quantizer.rounding == "stochastic":  # A choice that saw the noise would be biased.
-        quantizer = dataclasses.replace(quantizer, rounding="nearest_even")
+        quantizer = dataclasses.replace(quantizer, rounding="nearest_even", hardware=None)
 
     def decoded(code: Array) -> Array:
         trial = scales._replace(block=code)

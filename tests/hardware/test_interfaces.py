@@ -45,6 +45,7 @@ def test_batches_and_vmap(device):
     assert_same_bits(product(x, w[2], device)[2], expected[2])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("device", DEVICES)
 def test_sharding_and_export(device):
     def f(x, w):
@@ -128,6 +129,7 @@ def test_transposed_bfloat16_subnormals_keep_their_values():
     assert_same_bits(found, product(x.T.astype(np.float32), w, "ideal"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("device", DEVICES)
 def test_memory_does_not_grow_with_all_three_sizes(device):
     x = jax.ShapeDtypeStruct((4096, 4096), np.float32)

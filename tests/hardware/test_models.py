@@ -10,7 +10,7 @@ import mxjax as mx
 from mxjax import hardware
 from tests.hardware import reference
 from tests.hardware.cases import ELEMENTS, STYLES, random_case, scaled, unscaled
-from tests.support import as_format, assert_same_bits
+from tests.support import as_format, assert_same_bits, quick_if
 
 FP4 = scaled("e2m1")
 QUICK = [
@@ -124,9 +124,7 @@ def random_parameters(rng):
     return model, reference.AMD | p
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(s, marks=pytest.mark.exhaustive) for s in range(4, 50))]
-)
+@pytest.mark.parametrize("seed", [quick_if(seed < 2, seed) for seed in range(50)])
 def test_derived_models(seed):
     model, p = random_parameters(np.random.default_rng(seed))
     block = 16 << seed % 2

@@ -3,16 +3,13 @@
 They are other people's data, so they live outside the repository: see `docs/development.md`.
 """
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import mxjax as mx
-from tests.support import assert_same_bits
+from tests.support import VECTORS, assert_same_bits, needs_vectors, quick_if
 
-ROOT = Path(os.environ.get("MXJAX_VECTORS", "unset"), "accumulation")
+ROOT = VECTORS / "accumulation"
 FILES = sorted(ROOT.glob("**/*.npz"))
 DEVICES = {
     "ada": "ada",
@@ -24,9 +21,7 @@ DEVICES = {
     "blackwell": "blackwell_f8f6f4",
 }
 
-pytestmark = pytest.mark.skipif(
-    "MXJAX_VECTORS" not in os.environ, reason="MXJAX_VECTORS does not name the test vectors' folder"
-)
+pytestmark = needs_vectors
 
 
 def operand(rows, side, axis):
@@ -42,7 +37,7 @@ def operand(rows, side, axis):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(p, marks=[pytest.mark.exhaustive] * ("mxf8f6f4" in p.name)) for p in FILES],
+    [quick_if(path.parent == ROOT and "e5m2" not in path.name, path) for path in FILES],
     ids=lambda path: path.stem,
 )
 def test_every_row(path):

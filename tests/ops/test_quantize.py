@@ -18,6 +18,7 @@ from tests.support import (
     awkward,
     check_against_reference,
     normal,
+    quick_if,
 )
 
 OWN = [
@@ -55,15 +56,13 @@ def check_random_case(spec, seed):
 
 
 @pytest.mark.parametrize("spec", NAMED + OWN, ids=str)
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.exhaustive) for s in range(3, 18))]
-)
+@pytest.mark.parametrize("seed", [quick_if(seed == 1, seed) for seed in range(18)])
 def test_random_shapes_axes_types_and_settings(spec, seed):
     check_random_case(spec, seed)
 
 
 @pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil", "search"])
-@pytest.mark.parametrize("format", MX)
+@pytest.mark.parametrize("format", [quick_if(f in ("mxfp8_e4m3", "mxint8"), f) for f in MX])
 def test_scale_thresholds_in_every_binade(format, rule):
     fractions = [0, 0x400000, 0x600000, 0x700000, 0x780000, 0x7E0000, 0x7F0000]
     exponents = np.arange(255)[:: 23 if rule == "search" else 1]
@@ -73,11 +72,9 @@ def test_scale_thresholds_in_every_binade(format, rule):
     check_against_reference(bits.astype(np.int32).view(np.float32)[:, None], format, rule=rule)
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("rounding", [quick_if(r == "nearest_even", r) for r in ROUNDINGS])
 @pytest.mark.parametrize("format", MX)
-@pytest.mark.parametrize(
-    "scale_codes", [(0, 1, 9, 127, 254), pytest.param(range(255), marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("scale_codes", [(0, 1, 9, 127, 254), quick_if(False, range(255))])
 def test_float32_rounding_boundaries_under_each_scale(format, rounding, scale_codes):
     grid = np.array(reference.grid(reference.FORMATS[format][0]), float)
     points = np.resize(
@@ -123,7 +120,7 @@ def test_every_code_under_every_scale_code(spec):
             assert_same_bits(mx.dequantize(q, dtype), expected)
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("rounding", [quick_if(r == "nearest_even", r) for r in ROUNDINGS])
 @pytest.mark.parametrize("spec", ["nvfp4", "fp8_e4m3", OWN[6]], ids=str)
 def test_division_by_float_scales_is_exact_at_every_boundary(spec, rounding):
     element, block, scale, _ = reference.FORMATS.get(spec, spec)

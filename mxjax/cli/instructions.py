@@ -1,0 +1,65 @@
+"""`mxjax layout` and `mxjax instructions`."""
+
+import collections
+from typing import Annotated
+
+import typer
+
+from mxjax._choices import check_choice
+from mxjax.cli.output import fail, print_table
+from mxjax.isa import INSTRUCTIONS, Layout
+from mxjax.isa.matrix import MatrixInstruction
+
+MATRIX_INSTRUCTIONS = {op.name: op for op in INSTRUCTIONS if isinstance(op, MatrixInstruction)}
+
+
+def layout(
+    instruction: Annotated[str, typer.Argument(help="Such as mfma_scale_f32_16x16x128_f8f6f4.")],
+    a_format: Annotated[str | None, typer.Option(help="Such as e2m1, fp4 or 4.")] = None,
+    b_format: Annotated[str | None, typer.Option(help="Likewise for B.")] = None,
+    a_sel: Annotated[int, typer.Option(help="The byte or half-wave with A's scales.")] = 0,
+    b_sel: Annotated[int, typer.Option(help="Likewise for B.")] = 0,
+    find: Annotated[
+        tuple[str, int, int] | None, typer.Option(help="Locate one entry only, such as: a 5 70.")
+    ] = None,
+) -> None:
+    """Show which lane holds which entries of a matrix instruction's operands."""
+    name = instruction.lower().removeprefix("v_")
+    a, b = (int(text) if text and text.isdecimal() else text for text in (a_format, b_format))
+    try:
+        check_choice("matrix instruction", name, MATRIX_INSTRUCTIONS)
+        op = MATRIX_INSTRUCTIONS[name]
+        layouts = op.layouts(a, b, a_sel, b_sel)
+        location = find and layouts.locate(find[0].lower(), *find[1:])
+    except ValueError as error:
+        fail(error)
+    print(f"{op.target} {name} ({op.evidence}). {op.basis.source}")
+    if find:
+        print(f"{find[0]}[{find[1]}, {find[2]}]: {location}")
+        return
+    shown = [operand for operand in layouts if "scale" in name or "scale" not in operand.name]
+    print("A lane's entries are listed from the lowest bits of its first register up.")
+    rows = [{"lane": i} | {x.name: _entries(x, i) for x in shown} for i in range(op.wave)]
+    print_table(rows, {"lane": ("lane", "d")} | {x.name: (_heading(x), "") for x in shown})
+
+
+def _heading(operand: Layout) -> str:
+    start = f", from byte {operand.first_slot}" if operand.first_slot else ""
+    return f"{operand.name}: {operand.slots} x {operand.bits} bits{start}"
+
+
+def _entries(operand: Layout, lane: int) -> str:
+    def index(run: range) -> str:
+        return f"{run.start}:{run.stop}" if len(run) > 1 else f"{run.start}"
+
+    return " ".join(f"[{index(rows)}, {index(columns)}]" for rows, columns in operand.runs(lane))
+
+
+def instructions() -> None:
+    """List every instruction, with its evidence and what is still unknown."""
+    groups = collections.defaultdict(list)
+    for op in INSTRUCTIONS:
+        groups[op.target, op.basis].append(f"`{op.name}`")
+    print("| Chip | Instructions | Evidence | Unknown |\n|---|---|---|---|")
+    for (target, (evidence, source, unknown)), names in groups.items():
+        print(f"| {target} | {', '.join(names)} | **{evidence}**. {source} | {unknown} |")

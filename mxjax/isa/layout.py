@@ -1,0 +1,184 @@
+"""Where a matrix instruction's operands sit in a wave's registers."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mxjax._choices import check_choice
+from mxjax.formats import packing
+from mxjax.isa.instruction import floats, with_tail, words
+from mxjax.isa.tiling import Tiling
+from mxjax.ops.array import checked_codes
+
+
+class Location(NamedTuple):
+    """The place of one entry. A lane's registers, lowest first, are cut into *slots* of `bits`.
+
+    `register` and `bit` are those of the entry's lowest bit. `scale` is the place of its scale.
+    """
+
+    lane: int
+    slot: int
+    register: int
+    bit: int
+    bits: int
+    scale: "Location | None" = None
+
+    def __str__(self) -> str:
+        top = self.bit + self.bits - 1
+        text = f"lane {self.lane}, register {self.register}, bits {min(top, 31)}:{self.bit}"
+        if top > 31:
+            text += f" and register {self.register + 1}, bits {top - 32}:0"
+        return f"{text}; scaled by {self.scale}" if self.scale else text
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """One operand of a matrix instruction.
+
+    Attributes:
+        name: `"a"`, `"b"`, `"c"`, `"scale_a"` or `"scale_b"`.
+        shape: The matrix's: `[M, K]`, `[K, N]`, `[M, N]`, `[M, blocks]` or `[blocks, N]`.
+        bits: Width of an entry.
+        tiling: The order of the entries, lane by lane and slot by slot.
+        wave: How many lanes a wave has.
+        lanes: Those that hold entries.
+        first_slot: The first slot in a lane that does.
+    """
+
+    name: str
+    shape: tuple[int, int]
+    bits: int
+    tiling: Tiling = dataclasses.field(repr=False)
+    wave: int
+    lanes: range
+    first_slot: int = 0
+
+    @property
+    def slots(self) -> int:
+        """How many entries each of its lanes holds."""
+        return math.prod(self.shape) // len(self.lanes)
+
+    @property
+    def registers(self) -> int:
+        """How many registers the operand takes."""
+        return packing.word_count(self.slots, self.bits)
+
+    @property
+    def register_shape(self) -> tuple[int, ...]:
+        """A wave's operand is `[lanes, registers]`, or `[lanes]` if it is one scale register."""
+        return (self.wave,) if self.registers == 1 else (self.wave, self.registers)
+
+    @functools.cached_property
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lane and the slot of every entry."""
+        lane, slot = np.divmod(self.tiling.offsets(self.shape), self.slots)
+        return lane + self.lanes.start, slot + self.first_slot
+
+    def locate(self, row: int, column: int) -> Location:
+        """Where an entry is."""
+        if row not in range(self.shape[0]) or column not in range(self.shape[1]):
+            raise ValueError(f"{self.name} has shape {self.shape}, and no entry [{row}, {column}].")
+        lane, slot = (int(x[row, column]) for x in self.places)
+        return Location(lane, slot, *divmod(slot * self.bits, 32), self.bits)
+
+    def runs(self, lane: int) -> list[tuple[range, range]]:
+        """The rows and columns that a lane holds, as straight runs in the order of its slots."""
+        entries = np.argwhere(self.places[0] == lane)
+        entries = entries[np.argsort(self.places[1][self.places[0] == lane])]
+        breaks = np.flatnonzero(np.abs(np.diff(entries, axis=0)).sum(1) != 1) + 1
+        return [
+            (range(run[0, 0], run[-1, 0] + 1), range(run[0, 1], run[-1, 1] + 1))
+            for run in np.split(entries, breaks)
+            if len(run)
+        ]
+
+    def to_registers(self, matrix: ArrayLike) -> Array:
+        """Lays out codes, or float32 values for C, as uint32 registers. Unused bits are zero."""
+        if self.bits == 32:
+            entries = floats(self.name, "the matrix", matrix, "f4")
+        else:
+            entries = checked_codes(f"The entries of {self.name}", matrix, self.bits)
+        return _to_registers(self, with_tail(self.name, "the matrix", entries, self.shape))
+
+    def from_registers(self, registers: ArrayLike) -> Array:
+        """Undoes `to_registers`."""
+        return _from_registers(self, self.checked("from_registers", registers))
+
+    def checked(self, owner: object, registers: ArrayLike) -> Array:
+        """Registers of the right type and shape for this operand. C's may be float32 too."""
+        if self.bits == 32 and getattr(registers, "dtype", None) == jnp.float32:
+            return floats(owner, self.name, registers, "f4", *self.register_shape)
+        return words(owner, self.name, registers, *self.register_shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _to_registers(layout: Layout, matrix: Array) -> Array:
+    batch, lanes = matrix.shape[:-2], layout.lanes
+    slots = layout.tiling.shuffle(matrix).reshape(*batch, len(lanes), layout.slots)
+    before = [(0, 0)] * len(batch)
+    slots = jnp.pad(
+        slots, [*before, (lanes.start, layout.wave - lanes.stop), (layout.first_slot, 0)]
+    )
+    packed = slots.view(jnp.uint32) if layout.bits == 32 else packing.pack(slots, layout.bits)
+    return packed.reshape(*batch, *layout.register_shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _from_registers(layout: Layout, registers: Array) -> Array:
+    batch = registers.shape[: -len(layout.register_shape)]
+    used = registers.reshape(*batch, layout.wave, layout.registers)
+    used = used[..., layout.lanes.start : layout.lanes.stop, :]
+    if layout.bits == 32:
+        slots = used.view(jnp.float32)
+    else:
+        slots = packing.unpack(used, layout.bits, layout.first_slot + layout.slots)
+        slots = slots[..., layout.first_slot :].astype(jnp.uint8)
+    return layout.tiling.unshuffle(slots.reshape(*batch, *layout.shape))
+
+
+class Layouts(NamedTuple):
+    """The layouts of all the operands of a matrix instruction. D is laid out as C."""
+
+    a: Layout
+    b: Layout
+    c: Layout
+    scale_a: Layout
+    scale_b: Layout
+
+    def locate(self, operand: str, row: int, column: int) -> Location:
+        """Where an entry of an operand is and, for `"a"` and `"b"`, where its scale is."""
+        check_choice("operand", operand, self._fields)
+        location = getattr(self, operand).locate(row, column)
+        block = self.a.shape[1] // self.scale_a.shape[1]
+        if operand == "a":
+            return location._replace(scale=self.scale_a.locate(row, column // block))
+        if operand == "b":
+            return location._replace(scale=self.scale_b.locate(row // block, column))
+        return location
+
+
+def pack_scales(n: int, i: int) -> tuple[int, int] | None:
+    """How MLIR's canonicaliser reaches scale `i` of `n` through a register of four.
+
+    Returns:
+        The offset of the four and the byte selector, or `None` if there are fewer than four. The
+        last window slides back over the one before it; nothing is padded.
+
+    Examples:
+        >>> pack_scales(3, 2), pack_scales(4, 2), pack_scales(6, 5)
+        (None, (0, 2), (2, 3))
+    """
+    if i not in range(n):
+        raise ValueError(f"i must be from 0 to n - 1; got i={i} and n={n}.")
+    if n < 4:
+        return None
+    offset = min(i // 4 * 4, n - 4)
+    return offset, i - offset

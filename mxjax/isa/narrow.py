@@ -1,0 +1,230 @@
+"""Conversions from floats to 8, 6 and 4 bits."""
+
+import dataclasses
+from typing import get_args
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from mxjax._choices import check_choice
+from mxjax._hardware.dither import SEED_READING, SeedReading, dither
+from mxjax.formats import Element, codes, packing
+from mxjax.formats.floats import (
+    INF,
+    MAGNITUDE,
+    SIGN,
+    bits_of,
+    scale_down,
+    to_bits,
+    unsigned_min,
+)
+from mxjax.formats.rounding import round_to_grid
+from mxjax.isa.instruction import Instruction, common_shape, floats, selector, words
+from mxjax.ops.primitive import Primitive
+
+NAN_CODES = {"e4m3": 0xFF, "e5m2": 0xFE}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Conversion(Instruction):
+    """Converts `count` elements in each lane, between `element` and the float type `dtype`."""
+
+    element: Element
+    dtype: jnp.dtype
+    count: int
+
+    @property
+    def bits(self) -> int:
+        """Width of the packed elements."""
+        return self.count * self.element.bits
+
+    @property
+    def registers(self) -> int:
+        """How many registers hold them."""
+        return packing.word_count(self.count, self.element.bits)
+
+    @property
+    def selectors(self) -> range:
+        """The bytes or halves of a register that they can take."""
+        return range(max(32 // self.bits, 1))
+
+
+class _Narrowing(Conversion):
+    def _run(
+        self,
+        x: ArrayLike,
+        scale: ArrayLike,
+        seed: ArrayLike | None,
+        old: ArrayLike,
+        sel: int,
+        fp16_ovfl: bool,
+        flush_denormals: bool,
+        reading: SeedReading | None = None,
+    ) -> Array:
+        if self.bits >= 32 and not (isinstance(old, int) and old == 0):
+            raise ValueError(f"{self} writes whole registers, so old cannot apply. Leave it out.")
+        x, scale = floats(self, "x", x, self.dtype, self.count), floats(self, "scale", scale, "f4")
+        seed, old = None if seed is None else words(self, "seed", seed), words(self, "old", old)
+        if old.ndim == x.ndim and old.shape[-1] == 1:  # The result of an earlier conversion.
+            old = old[..., 0]
+        common_shape(
+            self,
+            x=x.shape[:-1],
+            scale=scale.shape,
+            old=old.shape,
+            seed=jnp.shape(old if seed is None else seed),
+        )
+        return _narrow_p(
+            x,
+            scale,
+            seed,
+            old,
+            instruction=self,
+            sel=selector(self, "sel", sel, self.selectors),
+            saturate=selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)),
+            flush=selector(self, "flush_denormals", flush_denormals, (0, 1)),
+            reading=reading or SEED_READING[self.target],
+        )[0]
+
+
+class Narrow(_Narrowing):
+    """A scaled conversion that rounds to nearest, with ties to even."""
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        scale: ArrayLike,
+        *,
+        old: ArrayLike = 0,
+        sel: int = 0,
+        fp16_ovfl: bool = False,
+        flush_denormals: bool = False,
+    ) -> Array:
+        """Divides by a power of two, rounds to nearest and packs into uint32 `[..., registers]`.
+
+        Args:
+            x: `[..., elements]`, of the source type. For 2xpk16, the first source, then the second.
+            scale: float32 `[...]`. Only its exponent field counts.
+            old: The destination register, for forms that write part of one.
+            sel: The byte or half that those forms write.
+            fp16_ovfl: Whether FP8 and BF8 saturate. If not, they overflow to NaN and Inf.
+            flush_denormals: Whether subnormal inputs count as zero.
+        """
+        return self._run(x, scale, None, old, sel, fp16_ovfl, flush_denormals)
+
+
+class StochasticNarrow(_Narrowing):
+    """A scaled conversion that rounds stochastically."""
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        scale: ArrayLike,
+        seed: ArrayLike,
+        *,
+        old: ArrayLike = 0,
+        sel: int = 0,
+        fp16_ovfl: bool = False,
+        flush_denormals: bool = False,
+        seed_reading: SeedReading | None = None,
+    ) -> Array:
+        """Divides by a power of two, rounds stochastically and packs into `[..., registers]`.
+
+        Args:
+            x: `[..., elements]`, of the source type.
+            scale: float32 `[...]`. Only its exponent field counts.
+            seed: uint32 `[...]`. Its top bits dither the first element; 0 truncates.
+            old: The destination register, for forms that write part of one.
+            sel: The byte or half that those forms write.
+            fp16_ovfl: Whether FP8 and BF8 saturate. If not, they overflow to NaN and Inf.
+            flush_denormals: Whether subnormal inputs count as zero.
+            seed_reading: On gfx1250, `"halves"` (the default, from AMD's manual) gives each element
+                16 bits, and `"words"` (from AMD's emulator) steps the seed as gfx950 does.
+        """
+        if seed_reading is not None:
+            known = get_args(SeedReading) if self.target == "gfx1250" else ["words"]
+            check_choice(f"seed_reading for {self.target}:", seed_reading, known)
+        seed = words(self, "seed", seed)
+        return self._run(x, scale, seed, old, sel, fp16_ovfl, flush_denormals, seed_reading)
+
+
+class UnscaledNarrow(_Narrowing):
+    """A conversion without a scale that rounds to nearest."""
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        old: ArrayLike = 0,
+        sel: int = 0,
+        fp16_ovfl: bool = False,
+        flush_denormals: bool = False,
+    ) -> Array:
+        """Rounds float32 `[..., 2]` into half `sel` of `old`, like the scaled form at scale 1."""
+        return self._run(x, 1.0, None, old, sel, fp16_ovfl, flush_denormals)
+
+
+class UnscaledStochasticNarrow(_Narrowing):
+    """A conversion without a scale that rounds stochastically."""
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        seed: ArrayLike,
+        *,
+        old: ArrayLike = 0,
+        sel: int = 0,
+        fp16_ovfl: bool = False,
+        flush_denormals: bool = False,
+    ) -> Array:
+        """Rounds float32 `[..., 1]` into byte `sel` of `old`, like the scaled form at scale 1."""
+        return self._run(x, 1.0, words(self, "seed", seed), old, sel, fp16_ovfl, flush_denormals)
+
+
+def scale_code(scale: Array) -> Array:
+    """The E8M0 code in a float32 scale operand: its exponent field."""
+    return to_bits(scale) >> 23 & 0xFF
+
+
+def _narrow(
+    x: Array,
+    scale: Array,
+    seed: Array | None,
+    old: Array,
+    instruction: Conversion,
+    sel: int,
+    saturate: bool,
+    flush: bool,
+    reading: SeedReading,
+    platform: str | None,
+) -> Array:
+    element, bits, code_of_scale = instruction.element, codes.widen(x), scale_code(scale)[..., None]
+    if "2xpk16" in instruction.name:
+        bits = bits.reshape(*bits.shape[:-1], 2, 16).mT.reshape(bits.shape)
+    magnitude = bits & MAGNITUDE
+    if flush:
+        magnitude = jnp.where(magnitude < bits_of(2.0 ** jnp.finfo(x.dtype).minexp), 0, magnitude)
+    scaled = unsigned_min(scale_down(magnitude, code_of_scale - 127), bits_of(2 * element.max))
+    if seed is None:
+        code = round_to_grid(scaled, element).code
+    else:
+        noise = dither(seed[..., None], jnp.arange(instruction.count), reading, x.dtype, element)
+        code = round_to_grid(scaled, element, "stochastic", noise).code
+
+    # The code after the largest is NaN in FP8 and Inf in BF8. Narrower formats have neither.
+    limit = element.max_code + (element.bits == 8 and not saturate)
+    code = jnp.where((magnitude >= INF) | (code_of_scale == 255), limit, jnp.minimum(code, limit))
+    code = codes.attach_sign(bits & SIGN, code, element)
+    if element.bits == 8:
+        infinity_is_nan = saturate and instruction.target == "gfx1250"
+        nan = (magnitude >= INF + (not infinity_is_nan)) | (code_of_scale == 255)
+        code = jnp.where(nan, NAN_CODES[element.name], code)
+    packed = packing.pack(code, element.bits)
+    if instruction.bits >= 32:
+        return packed
+    shift = sel * instruction.bits
+    return old[..., None] & ~jnp.uint32((1 << instruction.bits) - 1 << shift) | packed << shift
+
+
+_narrow_p = Primitive("mx_narrow", _narrow)

@@ -1,0 +1,68 @@
+"""The orders in which kernels keep scales and weights in memory.
+
+Each is a `Tiling` of a row-major byte matrix, with `shuffle` and `unshuffle`. Columns are blocks
+along K for scales, and bytes along K for weights.
+"""
+
+from mxjax.isa.tiling import Tiling, tiles
+
+__all__ = [
+    "blocked",
+    "blocked_128x4",
+    "gate_up_gfx950",
+    "gate_up_gfx1250",
+    "gfx950_scale_16x16",
+    "gfx950_scale_32x32",
+    "gfx1250_scale_16x4",
+    "gfx1250_scale_32x4",
+    "gfx1250_scale_32x8",
+    "tiles",
+    "weight_bytes_16x16",
+    "weight_bytes_32x16",
+]
+
+gfx950_scale_16x16 = Tiling((2, 16), (2, 4), (0, 3, 5, 2, 4, 1))
+"""Lane `l` loads word `l` of a tile, for four MFMAs with selector `2 * (K step) + (row half)`."""
+
+gfx950_scale_32x32 = Tiling((32,), (4, 2), (0, 2, 4, 1, 3))
+"""Lane `l` loads word `l` of a tile, for four MFMAs whose selector is the K step."""
+
+gfx1250_scale_32x4 = tiles(32, 4)
+"""Lane `l` loads word `l`: a 32-row A, or two 16-row operands through selectors 0 and 1."""
+
+gfx1250_scale_32x8 = tiles(32, 8)
+"""The same for blocks of 16, which take two words a lane."""
+
+gfx1250_scale_16x4 = tiles(16, 4)
+"""The default of AITER's Triton GEMM."""
+
+weight_bytes_16x16 = tiles(16, 16)
+"""The usual order of 4-bit and 8-bit weights on both chips."""
+
+weight_bytes_32x16 = tiles(32, 16)
+"""Weights for gfx950's 32x32x64 instruction."""
+
+
+def blocked(columns: int) -> Tiling:
+    """Scale tiles of 128 rows. NVIDIA's have 4 columns; AITER's batched ones may have 8 or 16."""
+    return Tiling((4, 32), (columns,), (0, 3, 2, 1, 4))
+
+
+blocked_128x4 = blocked(4)
+"""NVIDIA's order for block scales, and Triton's on gfx1250."""
+
+
+def _gate_up(rows: int, run: int) -> Tiling:
+    if rows <= 0 or rows % (2 * run):
+        raise ValueError(f"rows must be a positive multiple of {2 * run}; got {rows}.")
+    return Tiling((2, rows // (2 * run), run), (), (0, 2, 1, 3, 4))
+
+
+def gate_up_gfx950(rows: int) -> Tiling:
+    """Alternates 16 rows of a fused projection's gate half with 16 of its up half."""
+    return _gate_up(rows, 16)
+
+
+def gate_up_gfx1250(rows: int) -> Tiling:
+    """Alternates the rows of a fused projection's gate half with those of its up half."""
+    return _gate_up(rows, 1)

@@ -1,0 +1,51 @@
+"""Figures. This module needs matplotlib, from the `plot` extra."""
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from mxjax.isa import Layout
+
+__all__ = ["layout"]
+
+_AXES = {
+    "a": ("m", "k"),
+    "b": ("k", "n"),
+    "c": ("m", "n"),
+    "scale_a": ("m", "block"),
+    "scale_b": ("block", "n"),
+}
+
+
+def layout(operand: Layout, ax: Axes | None = None) -> Axes:
+    """Draws a matrix, with the lane and the registers or bytes that hold each run of it.
+
+    Args:
+        operand: One of a matrix instruction's `layouts()`.
+        ax: Where to draw; by default, on a new figure.
+    """
+    runs = [(lane, *run) for lane in operand.lanes for run in operand.runs(lane)]
+    (height, width), tall = operand.shape, len(runs[0][1]) > 1
+    if ax is None:
+        across, down = width / len(runs[0][2]), height / len(runs[0][1])
+        size = (0.24 * across, 1.2 * down) if tall else (1.2 * across, 0.24 * down)
+        _, ax = plt.subplots(figsize=(max(size[0] + 1, 4), size[1] + 1.2), layout="constrained")
+    colours = plt.get_cmap("Pastel1")
+    for lane, rows, columns in runs:
+        corner = (columns.start - 0.5, rows.start - 0.5)
+        colour = colours(lane // 16)
+        ax.add_patch(Rectangle(corner, len(columns), len(rows), fc=colour, ec="white"))
+        first, last = operand.locate(rows[0], columns[0]), operand.locate(rows[-1], columns[-1])
+        unit, span = "v", (first.register, last.register)
+        if operand.name.startswith("scale"):
+            unit, span = "byte ", (first.slot, last.slot)
+        text = f"L{lane} {unit}{'-'.join(map(str, dict.fromkeys(span)))}"
+        centre = corner[0] + len(columns) / 2, corner[1] + len(rows) / 2
+        ax.text(*centre, text, ha="center", va="center", size=8, rotation=90 * tall)
+    ax.set_xticks(sorted({columns.start for _, _, columns in runs}))
+    ax.set_yticks(sorted({rows.start for _, rows, _ in runs}))
+    ax.tick_params(labelsize=7)
+    ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
+    ax.set(ylabel=_AXES[operand.name][0], xlabel=_AXES[operand.name][1])
+    ax.set_title(f"{operand.name}, {operand.bits}-bit entries: lane (L), register (v)", size=10)
+    return ax
