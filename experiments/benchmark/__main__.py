@@ -1,4 +1,4 @@
-"""`python -m experiments.benchmark [quantize] [layer] [matmul]`. It needs the `peers` extra."""
+"""`python -m experiments.benchmark [quantize] [layer] [matmul] [isa]`, with the `peers` extra."""
 
 import itertools
 import math
@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+import mxjax as mx
+from experiments.benchmark import waves
 from experiments.benchmark.contestants import Case
 from experiments.benchmark.timing import Arena, Timing
 from mxjax.cli.output import print_table, progress
@@ -21,6 +23,23 @@ UNITS = [
     ("hopper", "fp8_e4m3"),
     ("ada", "fp8_e4m3"),
     ("ideal", "mxfp8"),
+]
+INSTRUCTIONS = [
+    ("cvt_scalef32_pk_fp8_f32", "quantize"),
+    ("cvt_scalef32_pk_fp4_f32", "quantize"),
+    ("cvt_scalef32_sr_fp8_f32", "quantize"),
+    ("cvt_scalef32_sr_pk_fp4_f32", "quantize"),
+    ("cvt_scalef32_2xpk16_fp6_f32", "quantize"),
+    ("cvt_scalef32_sr_pk32_fp6_bf16", "quantize"),
+    ("cvt_scalef32_pk8_fp8_f32", "quantize"),
+    ("cvt_scalef32_sr_pk8_fp4_f32", "quantize"),
+    ("cvt_scalef32_pk_f32_fp4", "quantize"),
+    ("cvt_scalef32_pk32_f32_fp6", "quantize"),
+    ("cvt_scale_pk8_f32_fp8", "quantize"),
+    ("mfma_scale_f32_16x16x128_f8f6f4", "matmul"),
+    ("mfma_scale_f32_32x32x64_f8f6f4", "matmul"),
+    ("wmma_scale_f32_16x16x128_f8f6f4", "matmul"),
+    ("wmma_scale16_f32_32x16x128_f4", "matmul"),
 ]
 
 
@@ -129,9 +148,38 @@ def matmul() -> None:
     show("The whole process's peak memory, and the time, for MXFP8 at 4096x4096x4096.", [peaks])
 
 
+def isa() -> None:
+    arena, rows = Arena(), []
+    for name, work in progress(INSTRUCTIONS, "Timing"):
+        op = waves.instruction(name)
+        if work == "matmul":
+            tensor = Case(work, "mxfp8", (512, 512, 512), hardware=op.target)
+            count = math.prod(tensor.shape) // math.prod(op.shape)
+        else:
+            tensor = Case(work, mx.Format(op.element).name, (1024, 1024))
+            count = math.prod(tensor.shape) // op.count // (64 if op.target == "gfx950" else 32)
+        theirs = arena.race(tensor, "mxjax")["mxjax"].warm
+        many = arena.race(Case("instruction", name, (count,)), "mxjax", "eager")
+        one = arena.race(Case("instruction", name, (1,)), "eager")["eager"]
+        rows.append(
+            {
+                "instruction": name,
+                "against": work,
+                "time over that": " / ".join(f"{t.warm / theirs:.1f}" for t in many.values()),
+                "one wave": f"{one.warm:.2f}",
+                "first call": f"{one.first:.0f}",
+            }
+        )
+    show(
+        "Many waves against the tensor function on as many elements or multiply-adds, jitted / "
+        "eager; and milliseconds for an eager call on one wave.",
+        rows,
+    )
+
+
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time the named parts (quantize, layer, matmul), or all of them."""
-    known = {part.__name__: part for part in (quantize, layer, matmul)}
+    """Time the named parts (quantize, layer, matmul, isa), or all of them."""
+    known = {part.__name__: part for part in (quantize, layer, matmul, isa)}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
     print(", ".join(f"{name} {version(name)}" for name in ("jax", "qwix", "torchao", "mmasim")))

@@ -11,7 +11,7 @@ MATMUL = (((1,), (0,)), ((), ()))
 
 
 class Case(NamedTuple):
-    """`shape` is a tensor's, or M, K and N."""
+    """`shape` is a tensor's; or M, K and N; or, for an instruction, a number of waves."""
 
     work: str
     format: str
@@ -69,6 +69,11 @@ def mxjax(case: Case, jit: bool = True) -> Run:
             mx.ops.backend.cpu_multiplies_bfloat16 = lambda: False  # type: ignore[assignment]
         recipe = mx.recipes.mxfp8() if format == "mxfp8" else mx.recipes.ocp(format)
         return _layer(functools.partial(mx.dot_general, recipe=recipe), case, jit)
+    if case.work == "instruction":
+        from experiments.benchmark import waves
+
+        op = waves.instruction(format)
+        return _jax_run(op, *waves.operands(op, *case.shape), jit=jit)
     if case.work == "matmul":
         x, w = _matrices(case)
         a, b = mx.quantize(x, format), mx.quantize(w, format, axis=0)

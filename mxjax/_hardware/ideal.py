@@ -70,7 +70,8 @@ def _normalized(operand: Operand, width: int) -> tuple[Array, Array, Array]:
 
 def _above(x: Array, exponent: Array) -> Array:
     """The nearest multiple of `2**exponent`."""
-    return jnp.rint(x * power_of_two(-exponent)) * power_of_two(exponent)
+    units = x * power_of_two(-exponent)  # This can overflow, for an x that is a multiple already.
+    return jnp.where(jnp.abs(units) < 2.0**53, jnp.rint(units) * power_of_two(exponent), x)
 
 
 def _add_to_odd(x: Array, y: Array) -> Array:

@@ -17,6 +17,7 @@ from mxjax.formats import floats
 STEP_TILES = {"cpu": (1 << 17, 1 << 10), None: (1 << 24, 1 << 16)}
 IDEAL_ELEMENTS = 1 << 20  # Of each operand, decoded at once.
 SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth more compiling.
+SHORTCUT_REUSE = 24  # With fewer products per element, the test costs more than the steps.
 
 
 def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: str | None) -> Array:
@@ -41,7 +42,8 @@ def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: st
                 functools.partial(accumulate, model=model), a, b, c, *STEP_TILES[platform]
             )
 
-        if c.size * a.length < SHORTCUT_PRODUCTS:
+        _, m, n = c.shape
+        if c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n):
             bits = stepwise()
         else:
             bits = lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)

@@ -16,11 +16,20 @@ def materialize(x: Tree) -> Tree:
     """
 
     def on_cpu(x: Tree) -> Tree:
-        return lax.cond(
-            lax.optimization_barrier(True), lambda: x, lambda: jax.tree.map(jnp.zeros_like, x)
-        )
+        # XLA cannot tell that this loop never runs, and a loop needs no copy of its state.
+        never = lax.optimization_barrier(False)
+        return lax.while_loop(lambda _: never, lambda x: jax.tree.map(jnp.zeros_like, x), x)
 
     return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
+
+
+def transposed(x: Array) -> Array:
+    """`x.mT`, which a CPU really moves, where XLA would only relabel the axes."""
+
+    def on_cpu(x: Array) -> Array:
+        return lax.cond(lax.optimization_barrier(True), lambda: x, lambda: jnp.zeros_like(x))
+
+    return lax.platform_dependent(x.mT, cpu=on_cpu, default=lambda x: x)
 
 
 @jax.custom_batching.custom_vmap

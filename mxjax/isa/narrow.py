@@ -4,7 +4,7 @@ import dataclasses
 from typing import get_args
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mxjax._choices import check_choice
@@ -19,6 +19,7 @@ from mxjax.formats.floats import (
     to_bits,
     unsigned_min,
 )
+from mxjax.formats.fusion import materialize
 from mxjax.formats.rounding import round_to_grid
 from mxjax.isa.instruction import Instruction, common_shape, floats, selector, words
 from mxjax.ops.primitive import Primitive
@@ -187,6 +188,19 @@ def scale_code(scale: Array) -> Array:
     return to_bits(scale) >> 23 & 0xFF
 
 
+def per_element(byte: Array, shape: tuple[int, ...]) -> Array:
+    """A byte for each element of each lane, stored, with lanes and elements along one axis.
+
+    XLA vectorises a long loop over these, but not a short one over a lane's few elements.
+    """
+    return materialize(merge_lanes(byte.astype(jnp.uint8), shape)).astype(jnp.int32)
+
+
+def merge_lanes(x: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcasts to `[..., lanes, elements]`, and merges those two axes."""
+    return lax.collapse(jnp.broadcast_to(x, shape), max(len(shape) - 2, 0))
+
+
 def _narrow(
     x: Array,
     scale: Array,
@@ -199,9 +213,12 @@ def _narrow(
     reading: SeedReading,
     platform: str | None,
 ) -> Array:
-    element, bits, code_of_scale = instruction.element, codes.widen(x), scale_code(scale)[..., None]
+    element, bits = instruction.element, codes.widen(x)
     if "2xpk16" in instruction.name:
         bits = bits.reshape(*bits.shape[:-1], 2, 16).mT.reshape(bits.shape)
+    lanes = jnp.broadcast_shapes(x.shape[:-1], scale.shape, () if seed is None else seed.shape)
+    shape = (*lanes, instruction.count)
+    bits, code_of_scale = merge_lanes(bits, shape), per_element(scale_code(scale)[..., None], shape)
     magnitude = bits & MAGNITUDE
     if flush:
         magnitude = jnp.where(magnitude < bits_of(2.0 ** jnp.finfo(x.dtype).minexp), 0, magnitude)
@@ -210,7 +227,7 @@ def _narrow(
         code = round_to_grid(scaled, element).code
     else:
         noise = dither(seed[..., None], jnp.arange(instruction.count), reading, x.dtype, element)
-        code = round_to_grid(scaled, element, "stochastic", noise).code
+        code = round_to_grid(scaled, element, "stochastic", merge_lanes(noise, shape)).code
 
     # The code after the largest is NaN in FP8 and Inf in BF8. Narrower formats have neither.
     limit = element.max_code + (element.bits == 8 and not saturate)
@@ -220,7 +237,7 @@ def _narrow(
         infinity_is_nan = saturate and instruction.target == "gfx1250"
         nan = (magnitude >= INF + (not infinity_is_nan)) | (code_of_scale == 255)
         code = jnp.where(nan, NAN_CODES[element.name], code)
-    packed = packing.pack(code, element.bits)
+    packed = packing.pack(materialize(code.astype(jnp.uint8)).reshape(shape), element.bits)
     if instruction.bits >= 32:
         return packed
     shift = sel * instruction.bits

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from mxjax.formats import Format, codes, packing
 from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN
 from mxjax.isa.instruction import common_shape, floats, selector, words
-from mxjax.isa.narrow import Conversion, scale_code
+from mxjax.isa.narrow import Conversion, per_element, scale_code
 from mxjax.ops.primitive import Primitive
 from mxjax.ops.scales import Scales
 
@@ -156,9 +156,10 @@ def _widen(
         lane, byte = scale_sources(element.bits, scale_sel, instruction)
         code_of_scale = (scale[..., lane] >> 8 * byte & 0xFF).astype(jnp.int32)
     stored = packing.unpack(src >> sel * instruction.bits, element.bits, instruction.count)
-    scales = Scales(Format(element), code_of_scale[..., None], None)
-    bits = scales.times_block(*codes.decode(stored, element), in_range=False)
-    bits = jnp.where(bits & MAGNITUDE > INF, NAN | SIGN, bits)
+    shape = jnp.broadcast_shapes(stored.shape, (*scale.shape, 1))
+    scales = Scales(Format(element), per_element(code_of_scale[..., None], shape), None)
+    bits = scales.times_block(*codes.decode(per_element(stored, shape), element), in_range=False)
+    bits = jnp.where(bits & MAGNITUDE > INF, NAN | SIGN, bits).reshape(shape)
     result = codes.narrow(bits, dtype, saturate=saturate)
     if not flush:
         return result

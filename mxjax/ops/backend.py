@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax.formats import codes, floats
-from mxjax.formats.fusion import materialize
+from mxjax.formats.fusion import transposed
 from mxjax.ops.parts import Parts
 
 
@@ -46,7 +46,7 @@ def matmul(
     short = short and (platform != "cpu" or cpu_multiplies_bfloat16())
     a, b = _values(left, short), _values(right, short)
     if left_axis == -2:
-        a = materialize(a.mT)  # XLA's fast CPU kernels read the left operand by rows only.
+        a = transposed(a)  # XLA's fast CPU kernels read the left operand by rows only.
     batch: tuple[int, ...] = ()
     if b.ndim > 2:
         shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])

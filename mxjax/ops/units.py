@@ -11,7 +11,7 @@ from mxjax._hardware.accumulate import checked_path
 from mxjax._hardware.model import Input, Model
 from mxjax._hardware.operand import Operand
 from mxjax.formats import codes
-from mxjax.formats.fusion import materialize
+from mxjax.formats.fusion import materialize, transposed
 from mxjax.formats.packing import resize
 from mxjax.ops.parts import Parts
 
@@ -58,7 +58,7 @@ def _matrices(parts: Parts) -> tuple[Array, Array | None]:
     blocks, scales = parts.blocks, parts.scales.block
 
     def k_first(x: Array) -> Array:
-        return x if blocks.axis == -2 else materialize(x.mT)
+        return x if blocks.axis == -2 else transposed(x)
 
     elements = k_first(materialize(blocks.join(parts.code.astype(jnp.uint8))))
     if scales is not None:

@@ -9,7 +9,7 @@ import pytest
 import mxjax as mx
 from mxjax import hardware
 from tests.hardware import reference
-from tests.hardware.cases import ELEMENTS, STYLES, random_case, scaled, unscaled
+from tests.hardware.cases import ELEMENTS, STYLES, Case, random_case, scaled, unscaled
 from tests.support import as_format, assert_same_bits, quick_if
 
 FP4 = scaled("e2m1")
@@ -212,3 +212,10 @@ def test_formats_that_a_device_lacks(device, a, b, message):
     x = np.ones((32, 32), np.float32)
     with pytest.raises(ValueError, match=message):
         mx.scaled_matmul(mx.quantize(x, a), mx.quantize(x, b, 0), hardware=device)
+
+
+def test_ideal_keeps_a_huge_c_beside_rows_of_zeros_and_rows_of_every_size():
+    codes, scales = np.uint8([[0] * 64, [0x39] * 64]), np.uint8([[0, 0], [0, 254]])
+    c = np.float32([[3e38, 1e-45], [-3e38, 1]])
+    case = Case((codes, scales), scaled("e4m3"), (codes, scales), scaled("e4m3"), c)
+    assert_same_bits(mx.scaled_matmul(*case.arguments(), hardware="ideal"), case.expected(None))
