@@ -7,12 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax import Array
 
 from mxjax import sources
 
 Config = dict[str, Any]
+
+
+def small_config(width: int, layers: int, vocabulary: int) -> Config:
+    """A model to train from scratch."""
+    heads = max(width // 64, 2)
+    return {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e4,
+    }
 
 
 def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
@@ -78,6 +96,12 @@ class Llama(nnx.Module):
         for layer in self.layers:
             x = layer(x)
         return self.embed_tokens.attend(self.norm(x))
+
+
+def loss(model: Llama, tokens: Array) -> Array:
+    """The mean cross-entropy of each token after the first, in nats."""
+    logits = model(tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def load(source: str) -> tuple[Llama, Path]:

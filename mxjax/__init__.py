@@ -7,20 +7,26 @@ from mxjax.ops.matmul import scaled_matmul
 from mxjax.ops.quantize import dequantize, fake_quantize, quantize
 from mxjax.ops.quantizer import Quantizer
 from mxjax.training.dot import dot_general
+from mxjax.training.einsum import einsum
+from mxjax.training.hadamard import Hadamard
 from mxjax.training.recipe import Matmul, Recipe
+from mxjax.training.transform import transform
 
 __all__ = [
     "Element",
     "Format",
+    "Hadamard",
     "MXArray",
     "Matmul",
     "Quantizer",
     "Recipe",
     "dequantize",
     "dot_general",
+    "einsum",
     "fake_quantize",
     "hardware",
     "quantize",
     "recipes",
     "scaled_matmul",
+    "transform",
 ]

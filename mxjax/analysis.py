@@ -1,172 +1,245 @@
-"""Measures of what quantising, and what a matrix unit, does to real tensors."""
+"""What quantising does to a tensor, to each layer of a model, and to its gradient.
 
+The functions that take a model want one that `mxjax.nnx.convert` has converted and that is not
+frozen. They call `model(*inputs)` on a copy, and `loss` maps that output to a scalar.
+"""
+
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from flax import nnx
+from jax import Array, lax
 
-from mxjax._hardware.model import Model
-from mxjax.formats import codes, floats
-from mxjax.ops.matmul import scaled_matmul
-from mxjax.ops.quantize import checked_floats, dequantize, quantize, scaled_magnitude
-from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._measures import (
+    HardwareError,
+    QuantizationError,
+    hardware_errors,
+    quantization_error,
+    ratio,
+    value_error,
+)
+from mxjax._table import Table, column
+from mxjax.nnx import revert
+from mxjax.nnx.hooks import Hook, converted, hook_name
+from mxjax.nnx.streams import TAG
+from mxjax.training.dot import as_matrices, linear, transformed
+from mxjax.training.recipe import Recipe
 
-__all__ = ["HardwareError", "QuantizationError", "hardware_errors", "quantization_error"]
+__all__ = [
+    "GradientError",
+    "HardwareError",
+    "LayerError",
+    "QuantizationError",
+    "Sensitivity",
+    "gradient_errors",
+    "hardware_errors",
+    "layer_errors",
+    "quantization_error",
+    "sensitivity",
+]
 
-PROBE_ROWS = 16
-PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matmul error looks at.
-
-
-@dataclasses.dataclass(frozen=True)
-class QuantizationError:
-    """Sums over quantised values. Adding two of them pools their tensors."""
-
-    values: float = 0
-    nbytes: float = 0
-    signal: float = 0
-    noise: float = 0
-    clipped_values: float = 0
-    flushed_values: float = 0
-    product_signal: float = 0
-    product_noise: float = 0
-
-    def __add__(self, other: "QuantizationError") -> "QuantizationError":
-        return QuantizationError(*(x + vars(other)[name] for name, x in vars(self).items()))
-
-    @property
-    def bits_per_value(self) -> float:
-        """Storage per value, scales included."""
-        return _ratio(8 * self.nbytes, self.values)
-
-    @property
-    def sqnr_db(self) -> float:
-        """Energy of the values over that of their errors, in decibels; infinite if exact."""
-        return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
-
-    @property
-    def clipped(self) -> float:
-        """The share of values that lay beyond the largest element, once scaled."""
-        return _ratio(self.clipped_values, self.values)
-
-    @property
-    def flushed(self) -> float:
-        """The share of values that were not zero and became zero."""
-        return _ratio(self.flushed_values, self.values)
-
-    @property
-    def matmul_error(self) -> float:
-        """Relative RMS error of a product with Gaussian activations, both sides quantised."""
-        return math.sqrt(_ratio(self.product_noise, self.product_signal))
-
-
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
-
-
-@functools.cache
-def activations(length: int) -> np.ndarray:
-    """The seeded Gaussian rows that weights with rows of `length` are multiplied by."""
-    return np.random.default_rng(length).standard_normal((PROBE_ROWS, length), np.float32)
-
-
-def quantization_error(weights: ArrayLike, quantizer: QuantizerLike) -> QuantizationError:
-    """What quantising does to a finite tensor whose last axis is the contracted one.
-
-    Examples:
-        >>> weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
-        >>> round(quantization_error(weights, "mxfp4").sqnr_db, 1)
-        18.8
-    """
-    w = checked_floats(weights)
-    x = activations(min(w.shape[-1], PROBE_SIZE))
-    with floats.wide_types():
-        return QuantizationError(*map(float, _sums(w, x, as_quantizer(quantizer))))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _sums(w: Array, x: Array, quantizer: Quantizer) -> tuple[ArrayLike, ...]:
-    def wide(x: Array) -> Array:  # No square overflows in float64, and no subnormal is flushed.
-        return floats.signed_float64(floats.from_bits(codes.widen(x)))
-
-    def product(x: Array, w: Array) -> Array:
-        return wide(x) @ wide(w.reshape(-1, w.shape[-1])[:PROBE_SIZE, :PROBE_SIZE]).T
-
-    packed = quantize(w, quantizer)
-    decoded, exact = dequantize(packed), product(x, w)
-    # A computed tensor scale is rounded, which can put the maximum a hair beyond the limit.
-    limit = quantizer.format.element.max * (1 + 2**-22 * quantizer.format.tensor_scale)
-    return (
-        w.size,
-        packed.nbytes,
-        jnp.square(wide(w)).sum(),
-        jnp.square(wide(decoded) - wide(w)).sum(),
-        (scaled_magnitude(w, quantizer, -1) > limit).sum(),
-        ((wide(decoded) == 0) & (wide(w) != 0)).sum(),
-        jnp.square(exact).sum(),
-        jnp.square(product(dequantize(quantize(x, quantizer)), decoded) - exact).sum(),
-    )
+Loss = Callable[[Any], Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class HardwareError:
-    """How a device's results differ from the ideal ones for the same quantised operands.
+class LayerError:
+    """What quantising does to a layer's `"inputs"`, `"weights"`, `"outputs"` or `"gradient"`."""
+
+    layer: str = column("layer")
+    tensor: str = column("tensor")
+    sqnr_db: float = column("SQNR (dB)", ".2f")
+    clipped: float | None = column("clipped", ".2%")
+    flushed: float | None = column("flushed to 0", ".2%")
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientError:
+    """How a parameter's gradient under a recipe relates to the unquantised one, `g`.
 
     Attributes:
-        device: The model's name.
-        evidence: The model's evidence.
-        format: The format of both operands.
-        differing: The share of outputs with other bits.
-        median_ulps: The median error, in units in the last place of the ideal result.
-        p99_ulps: The 99th percentile of the same.
-        bias: The mean error over the RMS result.
-        shrinkage: The least-squares share by which results are pulled towards zero.
-        relative_to_quantization: The RMS error over the RMS error of quantising the operands.
+        parameter: Its path, or `"all"`.
+        bias: The distance from the mean gradient to `g`, over `|g|`, less what the variance
+            of a finite number of draws explains.
+        variance: The mean squared distance of a draw from the mean, over `|g|^2`.
+        cosine: The mean cosine between a draw and `g`.
     """
 
-    device: str
-    evidence: str
-    format: str
-    differing: float
-    median_ulps: float
-    p99_ulps: float
-    bias: float
-    shrinkage: float
-    relative_to_quantization: float
+    parameter: str = column("parameter")
+    bias: float = column("bias", ".4f")
+    variance: float = column("variance", ".4f")
+    cosine: float = column("cosine", ".4f")
 
 
-def hardware_errors(
-    x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Model]
-) -> list[HardwareError]:
-    """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
-    a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
-    rounded = np.asarray(scaled_matmul(a, b, hardware="ideal"))
-    ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
-    size = _rms(ideal)
-    quantization = _rms(ideal - np.asarray(x, float) @ np.asarray(w, float))
+@dataclasses.dataclass(frozen=True)
+class Sensitivity:
+    """The relative RMS error of the model's output, and its loss, with only `layer` quantised."""
 
-    def compare(model: Model) -> HardwareError:
-        error = np.asarray(scaled_matmul(a, b, hardware=model), float) - ideal
-        median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
-        return HardwareError(
-            model.name,
-            model.evidence,
-            a.format.name,
-            float(np.mean(error != 0)),
-            median,
-            p99,
-            _ratio(float(error.mean()), size),
-            _ratio(0 - float(np.mean(error * ideal)), size**2),
-            _ratio(_rms(error), quantization),
-        )
-
-    return [compare(model) for model in models]
+    layer: str = column("layer")
+    output_error: float = column("output error", ".2%")
+    loss_increase: float | None = column("loss increase", "+.2e")
 
 
-def _rms(x: np.ndarray) -> float:
-    return math.sqrt(np.mean(np.square(x)))
+def _rehooked(model: nnx.Module, replacement: Callable[[int, str, Hook], Any]) -> Any:
+    """An unquantised copy, with a plain function in place of each hook."""
+    copy: Any = nnx.clone(model)
+    layers = converted(copy)
+    revert(copy)
+    for index, (path, layer, hook) in enumerate(layers):
+        setattr(layer, hook_name(layer) or "", nnx.static(replacement(index, path, hook)))
+    return copy
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tap(record: Callable[[Any], None], y: Array) -> Array:
+    """`y`, whose cotangent is recorded."""
+    return y
+
+
+_tap.defvjp(lambda _, y: (y, None), lambda record, _, dy: (jax.debug.callback(record, dy) or dy,))
+
+
+def layer_errors(
+    model: nnx.Module, *inputs: Any, loss: Loss | None = None, seed: int = 0
+) -> Table[LayerError]:
+    """Error, clipping and underflow of each layer's tensors, as an unquantised pass gives them.
+
+    With a `loss`, the gradient of each layer's outputs is measured too, as dgrad quantises it. A
+    layer that is called several times, or a stack of layers, is pooled.
+    """
+    calls: dict[str, list[Any]] = collections.defaultdict(list)
+    gradients: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def recorder(_: int, path: str, hook: Hook) -> Any:
+        def dot(x: Array, w: Array, dimensions: Any, **options: Any) -> Array:
+            (left, right), (x_batch, w_batch) = ([*map(tuple, pair)] for pair in dimensions)
+            a, b = as_matrices(x, left, x_batch, -1), as_matrices(w, right, w_batch, -2)
+            jax.debug.callback(calls[path].append, (a, b))
+            y = lax.dot_general(x, w, dimensions, **options)
+            matrices = y.reshape(*a.shape[:-1], b.shape[-1])
+            return _tap(gradients[path].append, matrices).reshape(y.shape)
+
+        return hook.unquantised if hook.through is None else functools.partial(hook.through, dot)
+
+    copy = _rehooked(model, recorder)
+    if loss is None:
+        jax.block_until_ready(copy(*inputs))
+    else:
+        jax.block_until_ready(nnx.grad(lambda copy: loss(copy(*inputs)))(copy))
+    jax.effects_barrier()
+    rows = []
+    for path, _, hook in converted(model):
+        for name, error in _measure(hook.recipe, calls[path], gradients[path], seed).items():
+            shares = (None, None) if name == "outputs" else (error.clipped, error.flushed)
+            rows.append(LayerError(path, name, error.sqnr_db, *shares))
+    return Table(rows)
+
+
+def _measure(
+    recipe: Recipe, calls: list[Any], gradients: list[Any], seed: int
+) -> dict[str, QuantizationError]:
+    errors: dict[str, QuantizationError] = collections.defaultdict(QuantizationError)
+    key, forward = jax.random.key(seed), recipe.forward
+    for x, w in calls:
+        rotated = transformed(forward, (x, w), (-1, -2), key, 0)
+        named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
+        for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):
+            if quantizer is not None:
+                errors[name] += value_error(tensor, quantizer, axis, key)
+        exact = np.asarray(x, float) @ np.asarray(w, float)
+        if forward.lhs or forward.rhs:
+            noise = np.asarray(linear(jnp.asarray(x), jnp.asarray(w), key, recipe), float) - exact
+            errors["outputs"] += QuantizationError(signal=_energy(exact), noise=_energy(noise))
+    for dy in gradients:
+        if recipe.dgrad.lhs is not None:
+            [dy] = transformed(recipe.dgrad, (dy,), (-1,), key, 3)
+            errors["gradient"] += value_error(dy, recipe.dgrad.lhs, -1, key)
+    return errors
+
+
+def _energy(tree: Any) -> float:
+    return sum(float(np.square(np.asarray(x, float)).sum()) for x in jax.tree.leaves(tree))
+
+
+def gradient_errors(
+    model: nnx.Module, *inputs: Any, loss: Loss, draws: int = 16, seed: int = 0
+) -> Table[GradientError]:
+    """Bias, variance and cosine of the gradient under the model's recipes; `"all"` comes first.
+
+    Only the rounding noise differs between the draws. Dropout keeps its masks.
+    """
+    if draws < 2:
+        raise ValueError(f"A variance needs draws=2 or more; got {draws}.")
+    if not any(hook.recipe.stochastic for _, _, hook in converted(model)):
+        draws = 1
+
+    def gradient_of(model: nnx.Module) -> Callable[[int], dict[str, np.ndarray]]:
+        graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+
+        def objective(parameters: Any, rest: Any, inputs: Any, key: Array) -> Array:
+            copy: Any = nnx.merge(graph, parameters, rest, copy=True)
+            nnx.reseed(copy, policy="match_shape", **{TAG: key})
+            return loss(copy(*inputs))
+
+        compiled = jax.jit(jax.grad(objective))
+
+        def draw(index: int) -> dict[str, np.ndarray]:
+            key = jax.random.fold_in(jax.random.key(seed), index)
+            flat = nnx.to_flat_state(compiled(parameters, rest, inputs, key))
+            return {".".join(map(str, path)): np.asarray(g[...], float) for path, g in flat}
+
+        return draw
+
+    exact = gradient_of(_rehooked(model, lambda _, __, hook: hook.unquantised))(0)
+    mean = {name: np.zeros_like(g) for name, g in exact.items()}
+    products: dict[str, list[Any]] = {name: [] for name in exact}
+    for sample in map(gradient_of(model), range(draws)):
+        for name, g in sample.items():
+            mean[name] += g / draws
+            products[name].append((_energy(g), np.vdot(g, exact[name])))
+
+    def row(label: str, names: list[str]) -> GradientError:
+        size = _energy([exact[name] for name in names])
+        energies, dots = sum(np.array(products[name]) for name in names).T  # type: ignore[union-attr]
+        spread = max(energies.mean() - _energy([mean[name] for name in names]), 0)
+        variance = ratio(spread * draws, draws - 1)
+        offset = _energy([mean[name] - exact[name] for name in names]) - variance / draws
+        cosine = np.mean(list(map(ratio, dots, np.sqrt(energies * size))))
+        bias = math.sqrt(ratio(max(offset, 0), size))
+        return GradientError(label, bias, float(ratio(variance, size)), float(cosine))
+
+    return Table([row("all", list(exact)), *(row(name, [name]) for name in exact)])
+
+
+def sensitivity(
+    model: nnx.Module, *inputs: Any, loss: Loss | None = None, seed: int = 0
+) -> Table[Sensitivity]:
+    """The layers, worst first, by what quantising each alone does to the loss, or the output."""
+    graph, state = nnx.split(model)
+
+    @jax.jit
+    def run(state: Any, inputs: Any, chosen: int) -> tuple[Any, Any]:
+        def switched(index: int, _: str, hook: Hook) -> Any:
+            return lambda *args, **kwargs: lax.cond(
+                chosen == index,
+                lambda: hook.apply(jax.random.key(seed), *args, **kwargs),
+                lambda: hook.unquantised(*args, **kwargs),
+            )
+
+        output = _rehooked(nnx.merge(graph, state), switched)(*inputs)
+        return output, loss and loss(output)
+
+    exact, base = run(state, inputs, -1)
+    rows, size = [], _energy(exact)
+    for index, (path, _, _) in enumerate(converted(model)):
+        output, value = run(state, inputs, index)
+        noise = _energy(jax.tree.map(functools.partial(np.subtract, dtype=float), output, exact))
+        increase = None if loss is None else float(value) - float(base)
+        rows.append(Sensitivity(path, math.sqrt(ratio(noise, size)), increase))
+    return Table(sorted(rows, key=lambda r: -(r.loss_increase or 0 if loss else r.output_error)))

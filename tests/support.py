@@ -1,5 +1,7 @@
 """Inputs and comparisons that many tests share."""
 
+import collections
+import functools
 import os
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import mxjax as mx
 from tests import reference
@@ -64,6 +67,19 @@ def assert_same_bits(actual, expected):
         np.testing.assert_array_equal(a.view(f"u{a.itemsize}"), e.view(f"u{e.itemsize}"))
 
 
+def count_matmuls(function, *args):
+    """How many of a function's matmuls and convolutions are quantised, and how many are not."""
+
+    def names(jaxpr):
+        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+            yield eqn.primitive.name
+            for inner in jaxprs_in_params(eqn.params):
+                yield from names(inner)
+
+    found = collections.Counter(names(jax.make_jaxpr(lambda: function(*args))()))
+    return found["mx_scaled_matmul"], found["dot_general"] + found["conv_general_dilated"]
+
+
 def check_against_reference(x, spec, axis=-1, rule=None, rounding="nearest_even", g=None, **more):
     """`quantize`, `dequantize` and `fake_quantize` all give the reference's bits."""
     quantizer = mx.Quantizer(as_format(spec), rule, rounding, **more)
@@ -73,3 +89,9 @@ def check_against_reference(x, spec, axis=-1, rule=None, rounding="nearest_even"
     values = reference.dequantize(*expected, spec, axis, x.dtype, ml_dtypes.finfo(x.dtype).max)
     assert_same_bits(mx.dequantize(q, x.dtype), values)
     assert_same_bits(mx.fake_quantize(x, quantizer, axis, tensor_scale=g), values)
+
+
+RECIPES = {name: getattr(mx.recipes, name) for name in mx.recipes.__all__} | {
+    "qat": functools.partial(mx.recipes.qat, "mxfp4"),
+    "quartet_first_draft": functools.partial(mx.recipes.quartet, "stochastic"),
+}

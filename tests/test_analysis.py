@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from flax import nnx
 
 import mxjax as mx
 from mxjax import analysis
-from tests.support import normal
+from mxjax import nnx as mxnn
+from tests.nnx.models import Block, stacked
+from tests.support import assert_same_bits, normal
 
 
 def test_errors_pool_by_adding():
@@ -27,3 +30,84 @@ def test_hardware_errors_of_one_known_output():
     relative = 2**-7 / 127.4921875
     expected = ["gfx950", "inferred", "mxfp8_e4m3", 1, 1024, 1024, relative, -relative, 2**-7 / 4]
     assert list(vars(error).values()) == pytest.approx(expected)
+
+
+def two_layers(recipe):
+    """The second layer's inputs have an outlier in each block, so it suffers more."""
+    rngs = nnx.Rngs(0)
+    first, second = (nnx.Linear(64, 64, use_bias=False, rngs=rngs) for _ in range(2))
+    first.kernel[...] *= np.where(np.arange(64) % 32, 1, 100).astype("f")[None]
+    second.kernel[...] *= (np.arange(64) % 32 > 0).astype("f")[:, None]
+    model = nnx.Sequential(first, second)
+    mxnn.convert(model, recipe, rngs=rngs)
+    return model
+
+
+def energy(y):
+    return (y * y).sum() / 2
+
+
+def test_layer_errors_are_those_of_the_tensors_in_an_unquantised_pass():
+    model, x = two_layers(mx.recipes.ocp("mxfp4")), normal(32, 64)
+    table = analysis.layer_errors(model, x, loss=energy)
+    rows = {(row.layer, row.tensor): row for row in table}
+    assert len(rows) == 8 and "flushed to 0" in str(table)
+    w, v = (np.asarray(layer.kernel[...]) for layer in model.layers)
+    for name, tensor in (("inputs", x @ w), ("weights", v.T), ("gradient", x @ w @ v)):
+        found, expected = rows["layers.1", name], analysis.quantization_error(tensor, "mxfp4")
+        assert (found.sqnr_db, found.clipped, found.flushed) == pytest.approx(
+            (expected.sqnr_db, expected.clipped, expected.flushed), rel=1e-4
+        )
+    noise = energy(model.layers[0](x) - x @ w)
+    assert rows["layers.0", "outputs"].sqnr_db == pytest.approx(
+        10 * np.log10(float(energy(x @ w) / noise)), rel=1e-4
+    )
+    assert rows["layers.1", "inputs"].flushed > 0.8 > 0.2 > rows["layers.0", "inputs"].flushed
+
+
+def test_sensitivity_ranks_the_worst_layer_first():
+    model, x = two_layers(mx.recipes.ocp("mxfp4")), normal(32, 64)
+    worst, best = analysis.sensitivity(model, x)
+    w, v = (np.asarray(layer.kernel[...]) for layer in model.layers)
+    exact, alone = x @ w @ v, model.layers[0](x) @ v
+    assert (worst.layer, best.layer, best.loss_increase) == ("layers.1", "layers.0", None)
+    assert best.output_error == pytest.approx(
+        float(energy(alone - exact) / energy(exact)) ** 0.5, 1e-4
+    )
+    by_loss = analysis.sensitivity(model, x, loss=lambda y: energy(y - exact))
+    assert by_loss[1].loss_increase == pytest.approx(float(energy(alone - exact)), rel=1e-3)
+
+
+def test_gradient_errors_tell_bias_from_variance():
+    def measure(recipe):
+        model = mxnn.Linear(256, 256, use_bias=False, recipe=recipe, rngs=nnx.Rngs(0))
+        table = analysis.gradient_errors(model, normal(256, 256), loss=lambda y: (y * dy).sum())
+        assert [row.parameter for row in table] == ["all", "kernel"]
+        return table[0]
+
+    dy = normal(256, 256, seed=1)
+    unbiased, fixed = measure(mx.recipes.mxfp4_tseng()), measure(mx.recipes.ocp("mxfp4"))
+    # Each operand adds its published relative error, 0.028.
+    assert unbiased.variance == pytest.approx(0.057, rel=0.06) and unbiased.bias < 0.02
+    assert unbiased.cosine == pytest.approx(1.057**-0.5, abs=0.003)
+    assert (fixed.variance, fixed.bias) == (0, pytest.approx(0.163, rel=0.06))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("standard_promotion")
+def test_diagnostics_on_scanned_layers_with_attention():
+    class Scanned(nnx.Module):
+        def __init__(self):
+            self.blocks = stacked(Block, 2)
+
+        def __call__(self, x):
+            return nnx.scan(nnx.remat(lambda x, b: b(x)), out_axes=nnx.Carry)(x, self.blocks)
+
+    model, x = Scanned(), normal(2, 16, 32)
+    mxnn.convert(model, mx.recipes.quartet(), attention=True, rngs=nnx.Rngs(0))
+    before = nnx.to_pure_dict(nnx.state(model, nnx.RngCount))
+    assert len(analysis.layer_errors(model, x, loss=energy)) == 6 * 4
+    assert all(row.output_error > 0 for row in analysis.sensitivity(model, x))
+    overall = analysis.gradient_errors(model, x, loss=energy, draws=4)[0]
+    assert overall.variance > 0 and 0.3 < overall.cosine < 1
+    assert_same_bits(nnx.to_pure_dict(nnx.state(model, nnx.RngCount)), before)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
-from mxjax import analysis, hardware, sources
+from mxjax import _measures, hardware, sources
 from mxjax.cli.output import fail, print_table, progress
 from mxjax.formats import FORMATS, Format, as_format
 
@@ -113,7 +113,7 @@ def _as_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
 def _measure(
     readers: sources.Readers, formats: list[Format], axis: int, each_format: bool
 ) -> dict[str, Any]:
-    totals = [analysis.QuantizationError()] * len(formats)
+    totals = [_measures.QuantizationError()] * len(formats)
     skipped, samples = {}, collections.defaultdict(list)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One compiles while the other traces.
         for name in progress(list(readers), "Quantising"):
@@ -123,20 +123,20 @@ def _measure(
                 skipped[name] = str(reason)
                 continue
             errors = pool.map(
-                analysis.quantization_error, [jnp.asarray(rows)] * len(formats), formats
+                _measures.quantization_error, [jnp.asarray(rows)] * len(formats), formats
             )
             totals = [total + error for total, error in zip(totals, errors, strict=True)]
             stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(readers)))
-            sample = rows[::stride, : analysis.PROBE_SIZE]
+            sample = rows[::stride, : _measures.PROBE_SIZE]
             samples[sample.shape[1]].append(sample.copy())
         if not samples:
             reasons = "; ".join(sorted(set(skipped.values()))) or "the source is empty"
             fail(f"No tensor can be quantised: {reasons}. Give finite floating-point tensors.")
 
         w = max(map(np.vstack, samples.values()), key=np.size).T
-        x = analysis.activations(len(w))
+        x = _measures.activations(len(w))
         jobs = [
-            pool.submit(analysis.hardware_errors, x, w, format, models)
+            pool.submit(_measures.hardware_errors, x, w, format, models)
             for format, models in _pair_devices(formats, each_format).items()
         ]
         devices = [error for job in progress(jobs, "Multiplying") for error in job.result()]

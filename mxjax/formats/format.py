@@ -53,11 +53,6 @@ class Format:
         else:
             block = _checked_block(block)
             check_choice("scale format", scale, SCALES)
-            if tensor_scale and scale == "e8m0":
-                raise ValueError(
-                    "E8M0 scales span all of float32, so a tensor scale cannot apply. "
-                    "Use scale='e4m3' or 'e5m3', or tensor_scale=False."
-                )
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "block", block)
         object.__setattr__(self, "scale", SCALES[scale] if block and scale else None)

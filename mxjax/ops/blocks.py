@@ -1,6 +1,7 @@
 """How a tensor is cut into blocks."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,14 +12,14 @@ from mxjax.formats.packing import join_axes, split_axis
 LANES = 8  # int32 values in a 256-bit vector
 
 
-def checked_axis(axis: int, shape: tuple[int, ...], format: Format) -> int:
+def checked_axis(axis: int, shape: tuple[int, ...], format: Format | None = None) -> int:
     """The blocked axis counted from the end, which adding or removing leading axes leaves valid."""
     rank = len(shape)
     if not hasattr(axis, "__index__") or not -rank <= axis < rank:
         repair = "Choose one of its axes." if rank else "Reshape a scalar to (1,)."
         raise ValueError(f"axis={axis!r} is not an axis of an array of shape {shape}. {repair}")
     axis = int(axis) % rank - rank
-    if format.tiled and (rank < 2 or axis < -2):
+    if format and format.tiled and (rank < 2 or axis < -2):
         raise ValueError(
             f"Tiles of {format.block} cover the last two axes, so axis must be one of them; got "
             f"axis={axis} for shape {shape}. Reshape or transpose the array."
@@ -88,13 +89,17 @@ class Blocks:
 
     def maximum(self, magnitudes: Array, platform: str | None) -> Array:
         """The largest of each block's magnitudes. Unlike a float maximum, it loses no NaN."""
+        return self.reduce(jnp.max, magnitudes, platform)
+
+    def reduce(self, reduction: Callable[..., Array], x: Array, platform: str | None) -> Array:
+        """Applies `jnp.max` or `jnp.sum` to each block of a split view, starting from zero."""
         axes = self.within
         if platform == "cpu" and axes[-1:] == (-1,) and self.size % LANES == 0:
             # XLA gathers when it reduces a long last axis. Folding it into one vector first is five
             # times faster; the barrier keeps XLA from merging the two reductions again.
-            folded = split_axis(magnitudes, -1, LANES).max([axis - 1 for axis in axes], initial=0)
-            return jnp.expand_dims(lax.optimization_barrier(folded).max(-1), axes)
-        return magnitudes.max(axes, keepdims=True, initial=0)
+            folded = reduction(split_axis(x, -1, LANES), [axis - 1 for axis in axes], initial=0)
+            return jnp.expand_dims(reduction(lax.optimization_barrier(folded), -1), axes)
+        return reduction(x, axes, keepdims=True, initial=0)
 
 
 def align_leading(tensor_scale: Array, rank: int) -> Array:

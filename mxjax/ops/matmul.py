@@ -25,7 +25,8 @@ from mxjax.ops.quantize import (
     dequantize,
     dequantize_tangent,
     fake_quantize,
-    straight_through,
+    gradient_mask,
+    masked,
 )
 from mxjax.ops.quantizer import Quantizer
 
@@ -186,11 +187,12 @@ def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
         return None
     rank = max(len(left.spec), len(right.spec))
     p, q = ((None,) * (rank - len(s.spec)) + tuple(s.spec) for s in (left, right))
-    wanted = [
-        *(i or j for i, j in zip(p[:-2], q[:-2], strict=True)),
-        p[-3 - a.axis],
-        q[-3 - b.axis],
-    ]
+    batch = (i or j for i, j in zip(p[:-2], q[:-2], strict=True))
+    return each_axis_once([*batch, p[-3 - a.axis], q[-3 - b.axis]])
+
+
+def each_axis_once(wanted: list[Any]) -> PartitionSpec:
+    """Shards each array axis as wanted, unless an earlier one has taken its mesh axis."""
     spec: list[Any] = []
     used: set[Any] = set()
     for entry in wanted:
@@ -221,7 +223,7 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
         if x.quantizer is None:
             return x.x.astype(jnp.float32)
         # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
-        source = x.x if x.quantizer.format.power_of_two else x.x.astype(jnp.float32)
+        source = x.x if x.quantizer.only_shifts else x.x.astype(jnp.float32)
         return fake_quantize(source, x.quantizer, x.axis, key=x.key).astype(jnp.float32)
 
     def change(x: Operand, dot: Any) -> Array | None:
@@ -229,7 +231,7 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
             return None
         if isinstance(x, MXArray):
             return dequantize_tangent([x], [dot], jnp.float32)
-        return straight_through(dot.x, x.x, x.quantizer, x.axis).astype(jnp.float32)
+        return masked(dot.x, gradient_mask(x.x, x.quantizer, x.axis)).astype(jnp.float32)
 
     def times(x: Array, y: Array) -> Array:
         x, y = (x if a.axis == -1 else x.mT), (y if b.axis == -2 else y.mT)

@@ -88,7 +88,7 @@ def noise(
     count = ELEMENTS_PER_SEED[quantizer.hardware][element.bits]
     index = jnp.arange(count).reshape(count, *[1] * (-1 - axis))
     # Under any other scale than a power of two, a kernel divides first, and converts a float32.
-    dtype = dtype if quantizer.format.power_of_two else jnp.float32
+    dtype = dtype if quantizer.only_shifts else jnp.float32
     bits = dither(
         jnp.expand_dims(seeds, axis), index, SEED_READING[quantizer.hardware], dtype, element
     )

@@ -12,7 +12,7 @@ from mxjax.ops.array import MXArray, load, store
 from mxjax.ops.blocks import Blocks
 from mxjax.ops.noise import Seeds, noise
 from mxjax.ops.quantizer import Quantizer
-from mxjax.ops.scale_rules import choose_scales
+from mxjax.ops.scale_rules import choose_scales, unbiased_scales
 from mxjax.ops.scales import Scales
 
 
@@ -82,7 +82,7 @@ def decode(array: MXArray, dtype: jnp.dtype, platform: str | None) -> Array:
         product = from_bits(parts.block_scaled()) * parts.scales.tensor
         return codes.narrow(parts.blocks.join(canonical_bits(product)), dtype)
 
-    if array.tensor_scale is None or platform != "cpu":
+    if array.tensor_scale is None or array.format.power_of_two or platform != "cpu":
         return exact()
     # Under a moderate tensor scale no product leaves float32's normal range, and float32 is faster.
     extreme = ~((array.tensor_scale > 2.0**-60) & (array.tensor_scale < 2.0**40))
@@ -93,9 +93,9 @@ def measure(
     x: Array, given: Array | None, quantizer: Quantizer, axis: int, platform: str | None
 ) -> tuple[Blocks, Array, Scales]:
     """Cuts floats into blocks; returns those, the float32 patterns in them and their scales."""
-    blocks = Blocks(x.shape, quantizer.format, axis)
+    blocks = Blocks(x.shape, quantizer.stored_format, axis)
     bits = blocks.split(codes.widen(x))  # Padding bfloat16 itself can flush its subnormals.
-    return blocks, bits, choose_scales(bits & MAGNITUDE, given, quantizer, blocks, platform)
+    return blocks, bits, choose_scales(bits, given, quantizer, blocks, platform)
 
 
 def encode(
@@ -109,8 +109,16 @@ def encode(
     """Quantises floats, under a `given` tensor scale or their own."""
     format, element = quantizer.format, quantizer.format.element
     blocks, bits, scales = measure(x, given, quantizer, axis, platform)
-    random_bits = None if key is None else noise(key, quantizer, blocks, bits, x.dtype)
+    random_bits = None
+    if quantizer.rounding == "stochastic":
+        assert key is not None
+        random_bits = noise(key, quantizer, blocks, bits, x.dtype)
     magnitude, code = scales.round(bits & MAGNITUDE, quantizer, random_bits)
+    if quantizer.scale_rule == "ms_eden":
+        assert isinstance(key, Array)
+        scales = unbiased_scales(
+            bits & MAGNITUDE, magnitude, scales, key, quantizer, blocks, platform
+        )
     sign = bits & SIGN
     code = codes.attach_sign(sign, code, element)
     if not element.has_negative_zero:

@@ -36,7 +36,7 @@ def quantize(
         x: float32, bfloat16 or float16, of any shape with at least one axis.
         quantizer: A `Quantizer`, a `Format` or a format's name.
         axis: The axis along which blocks run: the one that a matmul will contract.
-        key: A JAX random key, for stochastic rounding only.
+        key: A JAX random key, for stochastic rounding and MS-EDEN only.
         seeds: In place of `key`, for a quantiser with `hardware`: uint32, one per instruction, so
             shaped like `x` with the blocked axis divided by the elements that an instruction takes.
         tensor_scale: A fixed tensor scale, or one per row, in place of the one computed from `x`.
@@ -47,7 +47,7 @@ def quantize(
         [ 1 10  5  7] [127] [ 0.5 -1.   3.   6. ]
     """
     args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale)
-    format, axis = params["quantizer"].format, params["axis"]
+    format, axis = params["quantizer"].stored_format, params["axis"]
     leaves = iter(quantize_p(*args, **params))
     data = next(leaves)
     scales = next(leaves) if format.scale else None
@@ -114,10 +114,9 @@ def _checked(
 ) -> tuple[tuple[Array, Array | Seeds | None, Array | None], dict[str, Any]]:
     x, quantizer = checked_floats(x), as_quantizer(quantizer)
     axis = checked_axis(axis, x.shape, quantizer.format)
-    stochastic = quantizer.rounding == "stochastic"
-    if key is not None and not stochastic:
+    if key is not None and not quantizer.stochastic:
         raise ValueError(
-            f"{quantizer} uses no key. Leave it out, or pass Quantizer(..., rounding='stochastic')."
+            f"{quantizer!r} uses no key. Leave it out, or give it rounding='stochastic'."
         )
     if given is not None and quantizer.per_row:
         raise ValueError("per_row computes the tensor scales. Leave it or tensor_scale out.")
@@ -125,7 +124,7 @@ def _checked(
         raise ValueError("seeds take the place of key. Pass only one of them.")
     blocks = Blocks(x.shape, quantizer.format, axis)
     source = (
-        checked_key(key, stochastic, x)
+        checked_key(key, quantizer.stochastic, x)
         if seeds is None
         else checked_seeds(seeds, quantizer, blocks)
     )
@@ -144,21 +143,25 @@ def _scaled_magnitude(x: Array, given: Array | None, **params: Any) -> Array:
     return blocks.join(from_bits(scales.divide(bits & MAGNITUDE)))
 
 
-def straight_through(
-    dot: Array, x: Array, quantizer: Quantizer | None, axis: int, given: Array | None = None
-) -> Array:
-    """Takes a tangent or a cotangent through the quantisation of `x`."""
+def gradient_mask(
+    x: Array, quantizer: Quantizer | None, axis: int, given: Array | None = None
+) -> Array | None:
+    """Where a gradient passes through the quantisation of `x`; `None` for everywhere."""
     if quantizer is None or quantizer.gradient == "identity":
-        return dot
-    inside = scaled_magnitude(x, quantizer, axis, given) < quantizer.format.element.max
-    return jnp.where(inside, dot, 0)
+        return None
+    return scaled_magnitude(x, quantizer, axis, given) < quantizer.format.element.max
+
+
+def masked(dot: Array, mask: Array | None) -> Array:
+    """A tangent or a cotangent under a `gradient_mask`."""
+    return dot if mask is None else jnp.where(mask, dot, 0)
 
 
 def _fake_quantize_tangent(primals: Any, dots: Any, **params: Any) -> Array:
     x, _, given = primals
     if dots[0] is None:
         return jnp.zeros_like(x)
-    return straight_through(dots[0], x, given=given, **params)
+    return masked(dots[0], gradient_mask(x, given=given, **params))
 
 
 def dequantize_tangent(primals: Any, dots: Any, dtype: DTypeLike) -> Array:

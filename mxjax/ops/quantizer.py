@@ -7,10 +7,24 @@ from typing import Literal, get_args
 from mxjax._choices import check_choice
 from mxjax._hardware.dither import AMD_ELEMENTS, ELEMENTS_PER_SEED, Target
 from mxjax.formats import Format, as_format
+from mxjax.formats.format import MAX_BLOCK
 from mxjax.formats.rounding import Rounding
 
-ScaleRule = Literal["floor", "ceil", "even", "rceil", "nearest", "four_over_six", "search"]
+ScaleRule = Literal[
+    "floor",
+    "ceil",
+    "even",
+    "rceil",
+    "quest",
+    "quest_nearest",
+    "nearest",
+    "four_over_six",
+    "ms_eden",
+    "search",
+    "unit",
+]
 Gradient = Literal["identity", "clip"]
+RUN = 128
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -19,9 +33,10 @@ class Quantizer:
 
     Attributes:
         format: A `Format` or its name.
-        scale_rule: For E8M0 scales, `"floor"` (the default), `"ceil"`, `"even"`, `"rceil"` or
-            `"search"`. For other scales, `"nearest"` (the default), `"search"` or, with E2M1
-            elements, `"four_over_six"`.
+        scale_rule: For E8M0 scales, `"floor"` (the default), `"ceil"`, `"even"`, `"rceil"`,
+            `"search"` or, with E2M1 elements, `"quest"` and `"quest_nearest"`. For other scales,
+            `"nearest"` (the default), `"search"` or, with E2M1 elements, `"four_over_six"` and
+            `"ms_eden"`, which needs a key. `"unit"` makes every scale 1.
         rounding: `"nearest_even"`, `"nearest_away"`, `"nearest_toward_zero"`, `"truncate"` or
             `"stochastic"`, which needs a key.
         gradient: `"identity"`, or `"clip"` for zero wherever a value reaches the format's limit.
@@ -30,6 +45,9 @@ class Quantizer:
             other than E8M0. With 16/17, a scale that was rounded down makes nothing clip.
         hardware: `"gfx950"` or `"gfx1250"`, to round stochastically with the bits that this chip's
             conversion instructions make from their seeds.
+        prescale: A factor for the values, applied after their E8M0 scales are chosen, and undone
+            by a tensor scale. With 3/4, nothing clips under `"floor"`.
+        run: For `"ms_eden"`, how many elements share one correction of their scales.
 
     Examples:
         >>> Quantizer("mxfp4", scale_rule="rceil", rounding="stochastic")
@@ -43,6 +61,8 @@ class Quantizer:
     per_row: bool
     headroom: float
     hardware: Target | None
+    prescale: float
+    run: int
 
     def __init__(
         self,
@@ -53,8 +73,15 @@ class Quantizer:
         per_row: bool = False,
         headroom: float = 1.0,
         hardware: Target | None = None,
+        prescale: float = 1.0,
+        run: int = RUN,
     ) -> None:
         format = as_format(format)
+        if format.power_of_two and format.tensor_scale:
+            raise ValueError(
+                "E8M0 scales span all of float32, so a tensor scale above them only undoes a "
+                "prescale. Use tensor_scale=False, with Quantizer(..., prescale=...) if need be."
+            )
         rules = scale_rules(format)
         scale_rule = rules[0] if scale_rule is None else scale_rule
         check_choice(f"scale_rule for {format.name}:", scale_rule, rules)
@@ -74,13 +101,54 @@ class Quantizer:
             raise ValueError(f"headroom must be from 1/256 to 2, such as 16/17; got {headroom}.")
         if hardware is not None:
             _check_converter(hardware, format, rounding)
+        if prescale != 1 and not (format.power_of_two and 2**-8 <= prescale < 1):
+            raise ValueError(
+                f"prescale takes E8M0 scales and a factor from 1/256 to 1, such as 3/4; got "
+                f"{format.name} and {prescale}. With other scales, use headroom."
+            )
+        if scale_rule == "unit" and (per_row or headroom != 1):
+            raise ValueError("scale_rule='unit' computes no scale. Leave per_row and headroom out.")
+        if scale_rule == "ms_eden":
+            _check_ms_eden(format, rounding, run)
+        elif run != RUN:
+            raise ValueError("run applies to scale_rule='ms_eden' only. Leave it out.")
         values = (format, scale_rule, rounding, gradient, bool(per_row), float(headroom), hardware)
-        for field, value in zip(dataclasses.fields(self), values, strict=True):
+        for field, value in zip(
+            dataclasses.fields(self), (*values, float(prescale), run), strict=True
+        ):
             object.__setattr__(self, field.name, value)
 
-    def __repr__(self) -> str:
+    @property
+    def stochastic(self) -> bool:
+        """Whether it needs a random key."""
+        return self.rounding == "stochastic" or self.scale_rule == "ms_eden"
+
+    @property
+    def only_shifts(self) -> bool:
+        """Whether values are scaled by powers of two alone, and so keep their significands."""
+        return self.format.power_of_two and self.prescale == 1
+
+    @property
+    def stored_format(self) -> Format:
+        """The format of the result, which has a tensor scale if there is a prescale to undo."""
+        if self.prescale == 1:
+            return self.format
+        return dataclasses.replace(self.format, tensor_scale=True)
+
+    def _changes(self) -> dict[str, object]:
         default = vars(Quantizer(self.format))
-        changed = [f", {k}={v!r}" for k, v in vars(self).items() if v != default[k]]
+        return {name: value for name, value in vars(self).items() if value != default[name]}
+
+    def __str__(self) -> str:
+        format = dataclasses.replace(self.format, block=self.format.block_size)
+        notes = ["tiles"] * self.format.tiled + [
+            v if isinstance(v, str) else k if v is True else f"{k}={v:.3g}"
+            for k, v in self._changes().items()
+        ]
+        return format.name + (f" ({', '.join(notes)})" if notes else "")
+
+    def __repr__(self) -> str:
+        changed = [f", {name}={value!r}" for name, value in self._changes().items()]
         name = self.format.name
         return f"Quantizer({name if name == repr(self.format) else repr(name)}{''.join(changed)})"
 
@@ -104,15 +172,27 @@ def _check_converter(hardware: Target, format: Format, rounding: Rounding) -> No
         )
 
 
+def _check_ms_eden(format: Format, rounding: Rounding, run: int) -> None:
+    if rounding == "stochastic":
+        raise ValueError("MS-EDEN rounds the scales stochastically. Round elements to nearest.")
+    size = format.block_size or 1
+    if not isinstance(run, int) or not 0 < run <= MAX_BLOCK or run % size:
+        raise ValueError(
+            f"run must be a multiple of the block, {size}, up to {MAX_BLOCK}; got {run!r}."
+        )
+
+
 def scale_rules(format: Format) -> tuple[ScaleRule, ...]:
     """The rules that apply to a format, the default first."""
+    rules: list[ScaleRule] = ["nearest"]
+    fp4 = format.element.name == "e2m1"
     if format.power_of_two:
-        return ("floor", "ceil", "even", "rceil", "search")
-    if format.scale is None:
-        return ("nearest",)
-    if format.element.name == "e2m1":
-        return ("nearest", "four_over_six", "search")
-    return ("nearest", "search")
+        rules = ["floor", "ceil", "even", "rceil", "search"]
+        rules += ["quest", "quest_nearest"] if fp4 else []
+    elif format.scale is not None:
+        rules += ["four_over_six", "search"] if fp4 else ["search"]
+        rules += ["ms_eden"] if fp4 and not format.tiled else []
+    return (*rules, "unit")
 
 
 def as_quantizer(quantizer: QuantizerLike) -> Quantizer:

@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mxjax.formats import Element, floats
-from mxjax.formats.floats import INF, MAX_FINITE, MIN_NORMAL, bits_of, from_bits, to_bits
+from mxjax.formats.floats import INF, MAGNITUDE, MAX_FINITE, MIN_NORMAL, bits_of, from_bits, to_bits
 from mxjax.formats.fusion import materialize
+from mxjax.formats.packing import join_axes, split_axis
 from mxjax.formats.rounding import round_to_grid
 from mxjax.ops.blocks import Blocks
+from mxjax.ops.noise import random_bits
 from mxjax.ops.quantizer import Quantizer
 from mxjax.ops.scales import Scales
 
@@ -18,29 +20,38 @@ from mxjax.ops.scales import Scales
 POWER_OF_TWO_OFFSETS = (0, -1, 1)
 FLOAT_OFFSETS = (0, -2, -1, 1, 2, 3, 4, 5, 6)
 
+QUEST_FACTOR = 2.92247856 / 6  # The best real scale for E2M1 on a standard normal.
+MS_EDEN_HEADROOM = 1 / (0.93 * 17 / 16)
+
 
 def choose_scales(
-    magnitudes: Array,
+    bits: Array,
     given: Array | None,
     quantizer: Quantizer,
     blocks: Blocks,
     platform: str | None,
 ) -> Scales:
-    """The scales for magnitudes in the split view, under a `given` tensor scale or their own."""
-    format, tensor = quantizer.format, None
+    """The scales for float32 patterns in the split view, under a `given` tensor scale or not."""
+    format, magnitudes, tensor = quantizer.format, bits & MAGNITUDE, None
     if given is not None:
         valid = (to_bits(given) > 0) & (to_bits(given) < INF)
         tensor = blocks.spread(jnp.where(valid, given, jnp.nan))
+    elif quantizer.prescale != 1 or format.tensor_scale and quantizer.scale_rule == "unit":
+        tensor = blocks.spread(jnp.float32(1 / quantizer.prescale))
     elif format.tensor_scale:
         finite = blocks.maximum(jnp.where(magnitudes < INF, magnitudes, 0), platform)
         axes = blocks.along if quantizer.per_row else None
         tensor = materialize(_tensor_scale(finite.max(axes, keepdims=True, initial=0), quantizer))
-    scales = Scales(format, None, tensor)
+    scales = Scales(format, None, tensor, quantizer.prescale)
     if format.scale is None:
         return scales
 
     largest = blocks.maximum(magnitudes, platform)
-    if format.power_of_two:
+    if quantizer.scale_rule == "unit":
+        candidates = [jnp.full_like(largest, format.scale.bias << format.scale.mantissa_bits)]
+    elif quantizer.scale_rule.startswith("quest"):
+        candidates = [_quest_scale(bits, largest, quantizer, blocks, platform)]
+    elif format.power_of_two:
         candidates = [_power_of_two_scale(largest, quantizer)]
     else:
         shares = (1.0, 1.5) if quantizer.scale_rule == "four_over_six" else (1.0,)
@@ -70,15 +81,29 @@ def _power_of_two_scale(largest: Array, quantizer: Quantizer) -> Array:
     return jnp.clip((bumped >> 23) - element.emax, 0, 254)
 
 
+def _quest_scale(
+    bits: Array, largest: Array, quantizer: Quantizer, blocks: Blocks, platform: str | None
+) -> Array:
+    x, count = from_bits(bits).astype(jnp.float64), blocks.size ** len(blocks.within)
+    mean, square = (blocks.reduce(jnp.sum, t, platform) / count for t in (x, x * x))
+    scale = QUEST_FACTOR * jnp.sqrt(jnp.maximum(square - mean * mean, 0)) + 1e-8
+    if quantizer.scale_rule == "quest_nearest":
+        scale *= 2**0.5
+    code = (lax.bitcast_convert_type(scale, jnp.int64) >> 52).astype(jnp.int32) - (1023 - 127)
+    # The bounds keep elements, before rounding and after decoding, within float32.
+    return jnp.clip(code, (largest >> 23) - 100, 253)
+
+
 def _target(quantizer: Quantizer) -> float:
-    return quantizer.format.element.max * quantizer.headroom
+    own = MS_EDEN_HEADROOM if quantizer.scale_rule == "ms_eden" else 1
+    return quantizer.format.element.max * quantizer.headroom * own
 
 
 def _tensor_scale(largest: Array, quantizer: Quantizer) -> Array:
     scale = quantizer.format.scale
     ceiling = 1.0 if scale is None else scale.max
-    if scale and quantizer.scale_rule == "four_over_six":
-        ceiling = 2.0**scale.emax  # Leaves room for scales half as large again.
+    if scale and quantizer.scale_rule in ("four_over_six", "ms_eden"):
+        ceiling = 2.0**scale.emax  # Leaves room for scales that are then made larger.
     wide = floats.to_float64(largest)
     divisor = _target(quantizer) * ceiling
     # The reciprocal's error could break an exact tie, which only a subnormal quotient can be in.
@@ -121,3 +146,28 @@ def _least_squares(
         gain = (w - v) * (2 * floats.to_float64(magnitudes) - scales.wide_tensor() * (v + w))
         best = jnp.where(gain.sum(blocks.within, keepdims=True) > 0, code, best)
     return best
+
+
+def unbiased_scales(
+    magnitudes: Array,
+    elements: Array,
+    scales: Scales,
+    key: Array,
+    quantizer: Quantizer,
+    blocks: Blocks,
+    platform: str | None,
+) -> Scales:
+    """MS-EDEN: stretches each run of rounded elements until its error is orthogonal to it."""
+    scale, axis, count = quantizer.format.scale, blocks.axis - 1, quantizer.run // blocks.size
+    assert scale is not None and scales.block is not None
+    u, q = (from_bits(t).astype(jnp.float64) for t in (scales.divide(magnitudes), elements))
+    above, below = (
+        split_axis(blocks.reduce(jnp.sum, t, platform), axis, count).sum(axis, keepdims=True)
+        for t in (u * u, u * q)
+    )
+    stretch = jnp.repeat(jnp.where(below > 0, above / below, 1), count, axis)
+    wanted = join_axes(stretch, axis, scales.block.shape[axis]) * scales.wide_block()
+    limited = to_bits(jnp.minimum(wanted, scale.max).astype(jnp.float32))
+    code = round_to_grid(limited, scale, "stochastic", random_bits(key, limited.shape)).code
+    block = jnp.where(scales.block == scale.nan_code, scales.block, code)
+    return scales._replace(block=materialize(block))

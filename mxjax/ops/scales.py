@@ -17,6 +17,7 @@ class Scales(NamedTuple):
     format: Format
     block: Array | None
     tensor: Array | None
+    prescale: float = 1.0  # While quantising under E8M0 scales: what the tensor scale undoes.
 
     @property
     def exponent(self) -> Array:
@@ -44,7 +45,8 @@ class Scales(NamedTuple):
     def divide(self, magnitude: Array) -> Array:
         """Magnitudes over their scales, precisely enough to be rounded as the true quotient is."""
         if self.format.power_of_two:
-            return floats.scale_down(magnitude, self.exponent)
+            shifted = floats.scale_down(magnitude, self.exponent)
+            return shifted if self.prescale == 1 else to_bits(from_bits(shifted) * self.prescale)
         tensor = jnp.float32(1) if self.tensor is None else self.tensor
         return floats.divide(magnitude, self.block_value(), tensor)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,19 +13,50 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxjax.ops.array import MXArray
 from mxjax.ops.blocks import Blocks, align_leading
-from mxjax.ops.matmul import Floats, Operand, along, matmul
+from mxjax.ops.matmul import Floats, Operand, along, each_axis_once, matmul
 from mxjax.ops.noise import checked_key
 from mxjax.ops.primitive import vary_together
-from mxjax.ops.quantize import checked_floats, dequantize, quantize, straight_through
+from mxjax.ops.quantize import checked_floats, dequantize, gradient_mask, masked, quantize
 from mxjax.ops.quantizer import Quantizer
 from mxjax.training.recipe import Matmul, Recipe, checked_recipe
 
+KEYS_PER_DOT = 9  # For each of the three matmuls: its lhs, its rhs and its signs.
+_STATIC = {"static": True}
+
+Axes = tuple[int, ...]
 Tensor = Array | MXArray
+Dot = Callable[..., Array]  # Takes the arguments of `jax.lax.dot_general`.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """Stands in for weights of `shape` and `dtype` that `freeze` has transformed and packed."""
+
+    matrices: MXArray
+    shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    dtype: Any = dataclasses.field(metadata=_STATIC)
+    axes: tuple[Axes, Axes] = dataclasses.field(metadata=_STATIC)  # Contracted, and batch.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, *shape: int) -> "Frozen":
+        return dataclasses.replace(self, shape=shape)
+
+
+def freeze(w: Array, contracted: Axes, batch: Axes, forward: Matmul) -> MXArray:
+    """Weights as the forward matmul quantises them, for `Frozen.matrices`."""
+    assert forward.rhs is not None
+    w = as_matrices(w, contracted, batch, -2)
+    w = w if forward.transform is None else forward.transform(w, -2)
+    return quantize(w, forward.rhs, -2)
 
 
 def dot_general(
     lhs: ArrayLike | MXArray,
-    rhs: ArrayLike | MXArray,
+    rhs: ArrayLike | MXArray | Frozen,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -55,32 +87,74 @@ def dot_general(
         [[64. 64.]]
     """
     del precision
-    x, w = (t if isinstance(t, MXArray) else checked_floats(t) for t in (lhs, rhs))
-    key = checked_key(key, checked_recipe(recipe).stochastic, (x, w))
-    contracted, batch = (tuple(map(tuple, pair)) for pair in dimension_numbers)
-    y = _dot_general(x, w, key, contracted, batch, recipe)
-    if preferred_element_type is None:
-        dtypes = {t.dtype for t in (x, w) if not isinstance(t, MXArray)}
-        preferred_element_type = dtypes.pop() if len(dtypes) == 1 else jnp.float32
-    y = y.astype(preferred_element_type)
+    y = contract(linear, lhs, rhs, dimension_numbers, preferred_element_type, recipe, key)
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
-def _dot_general(
-    x: Tensor, w: Tensor, key: Array | None, contracted: Any, batch: Any, recipe: Recipe
+def contract(
+    product: Callable[[Any, Any, Array | None, Recipe], Array],
+    lhs: ArrayLike | MXArray,
+    rhs: ArrayLike | MXArray | Frozen,
+    dimension_numbers: lax.DotDimensionNumbers,
+    dtype: DTypeLike | None,
+    recipe: Recipe,
+    key: Array | None,
+) -> Array:
+    """A `dot_general` from a `product` of matrices `[..., M, K]` and `[..., K, N]`."""
+    x, w = (t if isinstance(t, MXArray | Frozen) else checked_floats(t) for t in (lhs, rhs))
+    if checked_recipe(recipe).forward.transform and MXArray in (type(x), type(w)):
+        raise ValueError(
+            "This recipe transforms its forward operands before it quantises them, so it cannot "
+            "take an MXArray. Pass floats, or pack a model with mxjax.nnx.freeze."
+        )
+    key = checked_key(key, recipe.stochastic, (x, w))
+    contracted, batch = (tuple(map(tuple, pair)) for pair in dimension_numbers)
+    y = _contract(x, w, key, product, contracted, batch, recipe)
+    if dtype is None:
+        dtypes = {t.dtype for t in (x, w) if not isinstance(t, MXArray)}
+        dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
+    return y.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+def _contract(
+    x: Any, w: Any, key: Array | None, product: Any, contracted: Any, batch: Any, recipe: Recipe
 ) -> Array:
     # JAX checks the dimension numbers, and knows the result's shape.
     stand_ins = (jax.ShapeDtypeStruct(t.shape, jnp.float32) for t in (x, w))
     dot = functools.partial(lax.dot_general, dimension_numbers=(contracted, batch))
     shape = jax.eval_shape(dot, *stand_ins).shape
-    x = _as_matrices(x, contracted[0], batch[0], -1)
-    w = _as_matrices(w, contracted[1], batch[1], -2)
-    return _linear(*vary_together((x, w, key)), recipe).reshape(shape)
+
+    def run(x: Any, w: Any, key: Array | None) -> Array:
+        x = as_matrices(x, contracted[0], batch[0], -1)
+        w = as_matrices(w, contracted[1], batch[1], -2)
+        return product(*vary_together((x, w, key)), recipe).reshape(shape)
+
+    if not any(jax.typeof(leaf).sharding.mesh.explicit_axes for leaf in jax.tree.leaves((x, w))):
+        return run(x, w, key)
+    # Fix how the result is sharded, and leave blocks that straddle shards to the compiler.
+    p, q = _spec(x), _spec(w)
+    wanted = [p[i] or q[j] for i, j in zip(*batch, strict=True)]
+    for side, spec in enumerate((p, q)):
+        wanted += [entry for i, entry in enumerate(spec) if i not in contracted[side] + batch[side]]
+    return jax.sharding.auto_axes(run, out_sharding=each_axis_once(wanted))(x, w, key)
 
 
-def _as_matrices(x: Tensor, contracted: Any, batch: Any, axis: int) -> Tensor:
+def _spec(x: Any) -> tuple[Any, ...]:
+    if isinstance(x, Frozen) and (x.ndim, x.axes) != (2, ((0,), ())):  # Its axes were rearranged.
+        return (None,) * x.ndim
+    return tuple(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec)
+
+
+def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
     """`x` with its batch axes first, its contracted axes merged at `axis`, and the rest merged."""
+    if isinstance(x, Frozen):
+        if x.axes != (contracted, batch):
+            raise ValueError(
+                f"These weights were frozen for a contraction over their axes {x.axes[0]}; this "
+                f"one is over {contracted}. Exclude the layer from freezing."
+            )
+        return x.matrices
     free = tuple(i for i in range(x.ndim) if i not in batch + contracted)
     pair = (free, contracted) if axis == -1 else (contracted, free)
 
@@ -111,28 +185,36 @@ def _as_matrices(x: Tensor, contracted: Any, batch: Any, axis: int) -> Tensor:
     return MXArray(data, scales, scale, x.format, axis, math.prod(x.shape[i] for i in contracted))
 
 
-def _operand(x: Tensor, quantizer: Quantizer | None, axis: int, key: Any, index: int) -> Operand:
-    """Operand `index` of the six, with noise of its own."""
-    if isinstance(x, MXArray):
-        return x
-    stochastic = quantizer is not None and quantizer.rounding == "stochastic"
-    return Floats(x, jax.random.fold_in(key, index) if stochastic else None, quantizer, axis)
+def linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
+    """The product of matrices under `recipe`. A packed operand is taken to be transformed."""
+    return _linear(*transformed(recipe.forward, (x, w), (-1, -2), key, 0), key, recipe)
 
 
-def _operands(
-    config: Matmul, lhs: Tensor, rhs: Tensor, axes: tuple[int, int], key: Any, first: int
-) -> tuple[Operand, Operand]:
-    return (
-        _operand(lhs, config.lhs, axes[0], key, first),
-        _operand(rhs, config.rhs, axes[1], key, first + 1),
-    )
+def transformed(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Any]:
+    """Both operands after the matmul's transform. `first` is the first of its three keys."""
+    if (transform := config.transform) is None:
+        return list(tensors)
+    key = jax.random.fold_in(key, first + 2) if transform.stochastic else None
+    return [
+        x if isinstance(x, MXArray) else transform(x, axis, key=key)
+        for x, axis in zip(tensors, axes, strict=True)
+    ]
+
+
+def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Operand]:
+    def operand(x: Tensor, quantizer: Quantizer | None, axis: int, index: int) -> Operand:
+        if isinstance(x, MXArray):
+            return x
+        stochastic = quantizer is not None and quantizer.stochastic
+        return Floats(x, jax.random.fold_in(key, index) if stochastic else None, quantizer, axis)
+
+    return list(map(operand, tensors, (config.lhs, config.rhs), axes, (first, first + 1)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
-    return matmul(
-        *_operands(recipe.forward, x, w, (-1, -2), key, 0), hardware=recipe.forward.hardware
-    )
+    a, b = _operands(recipe.forward, (x, w), (-1, -2), key, 0)
+    return matmul(a, b, hardware=recipe.forward.hardware)
 
 
 @jax.tree_util.register_dataclass
@@ -141,46 +223,43 @@ class _Saved:
     """What the backward pass needs of a forward operand."""
 
     source: Tensor
-    original: Array | None  # Only for a clip gradient.
-    type: Any = dataclasses.field(metadata={"static": True})  # None for a frozen operand.
+    mask: Array | None
+    dtype: Any = dataclasses.field(metadata=_STATIC)  # None for a frozen operand.
 
     def floats(self) -> Array:
         return dequantize(self.source) if isinstance(self.source, MXArray) else self.source
 
-    def cotangent(self, product: Array, quantizer: Quantizer | None, axis: int) -> Array:
-        if self.type.sharding.mesh.explicit_axes:
-            product = jax.reshard(product, self.type.sharding)
-        if self.original is not None:
-            product = straight_through(product, self.original, quantizer, axis)
-        return product.astype(self.type.dtype)
+    def cotangent(self, product: Array) -> Array:
+        return masked(product, self.mask).astype(self.dtype)
 
 
 def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
     if isinstance(operand, MXArray):
         return operand, _Saved(operand, None, None)
     x, quantizer = operand.x, operand.quantizer
-    original = x if quantizer and quantizer.gradient == "clip" else None
+    mask = gradient_mask(x, quantizer, operand.axis)
     if quantizer is None or recipe.backward_from == "original":
-        return operand, _Saved(x, original, jax.typeof(x))
+        return operand, _Saved(x, mask, x.dtype)
     packed = quantize(x, quantizer, operand.axis, key=operand.key)
-    return packed, _Saved(packed, original, jax.typeof(x))
+    return packed, _Saved(packed, mask, x.dtype)
 
 
 def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> tuple[Array, Any]:
-    operands = _operands(recipe.forward, x, w, (-1, -2), key, 0)
+    operands = _operands(recipe.forward, (x, w), (-1, -2), key, 0)
     (a, saved_x), (b, saved_w) = (_save(operand, recipe) for operand in operands)
     return matmul(a, b, hardware=recipe.forward.hardware), (saved_x, saved_w, key)
 
 
 def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
     x, w, key = residuals
-    dx = dw = None
-    if x.type is not None:
-        operands = _operands(recipe.dgrad, dy, w.floats(), (-1, -1), key, 2)
-        dx = x.cotangent(matmul(*operands, hardware=recipe.dgrad.hardware), recipe.forward.lhs, -1)
-    if w.type is not None:
-        operands = _operands(recipe.wgrad, x.floats(), dy, (-2, -2), key, 4)
-        dw = w.cotangent(matmul(*operands, hardware=recipe.wgrad.hardware), recipe.forward.rhs, -2)
+
+    def product(config: Matmul, tensors: tuple[Array, Array], axis: int, first: int) -> Array:
+        rotated = transformed(config, tensors, (axis, axis), key, first)
+        a, b = _operands(config, rotated, (axis, axis), key, first)
+        return matmul(a, b, hardware=config.hardware)
+
+    dx = None if x.dtype is None else x.cotangent(product(recipe.dgrad, (dy, w.floats()), -1, 3))
+    dw = None if w.dtype is None else w.cotangent(product(recipe.wgrad, (x.floats(), dy), -2, 6))
     return dx, dw, None
 
 

@@ -8,6 +8,7 @@ from mxjax._hardware.accumulate import checked_path
 from mxjax._hardware.devices import Arithmetic, HardwareLike, as_arithmetic
 from mxjax._hardware.model import Model
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax.training.hadamard import Hadamard
 
 Source = Literal["original", "forward"]
 
@@ -20,18 +21,24 @@ class Matmul:
         lhs: A `Quantizer`, a `Format` or a format's name; `None` leaves the operand unquantised.
         rhs: Likewise.
         hardware: How products are added, as in `scaled_matmul`. It needs both operands quantised.
+        transform: A `Hadamard` for both operands, along that axis, before they are quantised.
     """
 
     lhs: Quantizer | None
     rhs: Quantizer | None
     hardware: Arithmetic
+    transform: Hadamard | None
 
     def __init__(
         self,
         lhs: QuantizerLike | None = None,
         rhs: QuantizerLike | None = None,
         hardware: HardwareLike = None,
+        transform: Hadamard | None = None,
     ) -> None:
+        if not isinstance(transform, Hadamard | None):
+            raise TypeError(f"transform must be such as Hadamard(32), or None; got {transform!r}.")
+        object.__setattr__(self, "transform", transform)
         object.__setattr__(self, "lhs", None if lhs is None else as_quantizer(lhs))
         object.__setattr__(self, "rhs", None if rhs is None else as_quantizer(rhs))
         object.__setattr__(self, "hardware", as_arithmetic(hardware))
@@ -45,6 +52,17 @@ class Matmul:
         if isinstance(self.hardware, Model):
             checked_path(self.hardware, self.lhs.format, self.rhs.format)
 
+    @property
+    def stochastic(self) -> bool:
+        """Whether the matmul needs a random key."""
+        return any(part and part.stochastic for part in (self.lhs, self.rhs, self.transform))
+
+    def __str__(self) -> str:
+        text = " x ".join(str(operand or "float") for operand in (self.lhs, self.rhs))
+        if self.transform is not None:
+            text += f", {'random ' * self.transform.stochastic}H{self.transform.size}"
+        return text if self.hardware is None else f"{text} on {self.hardware}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -55,7 +73,8 @@ class Recipe:
         dgrad: `dy @ w.T`, blocked along the output features.
         wgrad: `x.T @ dy`, blocked along the tokens, with all of their axes flattened into one.
         backward_from: Whether the backward matmuls start from the `"original"` `x` and `w`, or
-            from their values as quantised for the `"forward"` one.
+            from their values as quantised for the `"forward"` one. Either way they work in the
+            basis of the forward transform, if there is one, which is then undone on their results.
         hardware: A shorthand that sets the hardware of each matmul that quantises anything.
 
     Examples:
@@ -75,16 +94,33 @@ class Recipe:
         for name in ("forward", "dgrad", "wgrad"):
             if not isinstance(matmul := getattr(self, name), Matmul):
                 raise TypeError(f"{name} must be a Matmul(lhs, rhs); got {matmul!r}.")
-            if hardware is not None and matmul != Matmul():
-                object.__setattr__(self, name, Matmul(matmul.lhs, matmul.rhs, hardware))
+            if hardware is not None and (matmul.lhs or matmul.rhs):
+                matmul = Matmul(matmul.lhs, matmul.rhs, hardware, matmul.transform)
+                object.__setattr__(self, name, matmul)
         if hardware is not None and self.forward == self.dgrad == self.wgrad == Matmul():
             raise ValueError("hardware cannot apply to a recipe that quantises nothing.")
 
     @property
     def stochastic(self) -> bool:
         """Whether the recipe needs a random key."""
-        matmuls = (self.forward, self.dgrad, self.wgrad)
-        return any(q and q.rounding == "stochastic" for m in matmuls for q in (m.lhs, m.rhs))
+        return any(matmul.stochastic for matmul in (self.forward, self.dgrad, self.wgrad))
+
+    def per_token(self) -> "Recipe":
+        """This recipe with no forward scale shared between tokens, as a causal model needs.
+
+        Only tensor scales and tiles on the activations are shared, so MX recipes stay as they are.
+        """
+        forward = dataclasses.replace(self.forward, lhs=per_vector(self.forward.lhs))
+        return dataclasses.replace(self, forward=forward)
+
+
+def per_vector(quantizer: Quantizer | None) -> Quantizer | None:
+    """`quantizer`, changed so that no two vectors along the blocked axis share a scale."""
+    if quantizer is None:
+        return None
+    format = dataclasses.replace(quantizer.format, block=quantizer.format.block_size)
+    per_row = format.tensor_scale and quantizer.scale_rule != "unit"
+    return dataclasses.replace(quantizer, format=format, per_row=per_row)
 
 
 def checked_recipe(recipe: Recipe) -> Recipe:

@@ -62,7 +62,7 @@ def test_packing_is_a_little_endian_bit_string(bits, axis):
         (lambda: mx.Format("e2m1", None), "no NaN"),
         (lambda: mx.Format("e4m3", None, "e4m3"), "block size"),
         (lambda: mx.Format("e2m1", 16, "e5m2"), "e8m0, e4m3, e5m3"),
-        (lambda: mx.Format("e2m1", tensor_scale=True), "cannot apply"),
+        (lambda: mx.Quantizer(mx.Format("e2m1", tensor_scale=True)), "only undoes a prescale"),
         (lambda: mx.Format(mx.Element(5, 10)), "8 bits"),
         (lambda: mx.Format(mx.Element(7, 0)), "out of range"),
         (lambda: mx.Element(0, 3), "Element.integer"),

@@ -1,0 +1,42 @@
+"""Results that print as Markdown tables."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import rich.box
+import rich.console
+import rich.table
+
+Columns = Mapping[str, tuple[str, str]]
+Row = TypeVar("Row")
+
+
+def markdown(rows: Iterable[Mapping[str, Any]], columns: Columns) -> str:
+    """`columns` maps each key to a heading and a format specification. `None` shows as nothing."""
+    table = rich.table.Table(box=rich.box.MARKDOWN)
+    for heading, spec in columns.values():
+        table.add_column(heading, justify="right" if spec else "left")
+    for row in rows:
+        cells = ((row[key], spec) for key, (_, spec) in columns.items())
+        table.add_row(*("" if value is None else format(value, spec) for value, spec in cells))
+    # Figures must not be cut to fit the window, nor names be read as markup.
+    console = rich.console.Console(
+        width=1000, markup=False, emoji=False, highlight=False, force_jupyter=False
+    )
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().strip()
+
+
+def column(heading: str, spec: str = "") -> Any:
+    """A field of a `Table`'s rows."""
+    return dataclasses.field(metadata={"column": (heading, spec)})
+
+
+class Table(tuple[Row, ...], Generic[Row]):
+    """A tuple of dataclasses that prints as a table."""
+
+    def __repr__(self) -> str:
+        fields = dataclasses.fields(self[0]) if self else ()  # type: ignore[arg-type]
+        return markdown(map(vars, self), {f.name: f.metadata["column"] for f in fields})

@@ -1,0 +1,18 @@
+"""Flax NNX layers whose matmuls follow a recipe, and the conversion of existing models."""
+
+from mxjax.nnx.freezing import Packed, freeze
+from mxjax.nnx.layers import Conv, Einsum, Linear, LinearGeneral, MultiHeadAttention
+from mxjax.nnx.surgery import Report, convert, revert
+
+__all__ = [
+    "Conv",
+    "Einsum",
+    "Linear",
+    "LinearGeneral",
+    "MultiHeadAttention",
+    "Packed",
+    "Report",
+    "convert",
+    "freeze",
+    "revert",
+]
