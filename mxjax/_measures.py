@@ -15,11 +15,14 @@ from jax.typing import ArrayLike
 from mxjax._hardware.model import Model
 from mxjax.formats import codes, floats
 from mxjax.ops.matmul import scaled_matmul
+from mxjax.ops.primitive import CPU_OPTIONS
 from mxjax.ops.quantize import checked_floats, dequantize, quantize, scaled_magnitude
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 
 PROBE_ROWS = 16
 PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matmul error looks at.
+FEW_PRODUCTS = 1 << 23  # Up to here, optimising a matmul takes longer than running it.
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,13 +159,19 @@ def hardware_errors(
 ) -> list[HardwareError]:
     """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
     a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
-    rounded = np.asarray(scaled_matmul(a, b, hardware="ideal"))
+    options = UNOPTIMISED if a.size * b.shape[-1] <= FEW_PRODUCTS else CPU_OPTIONS
+
+    def product(hardware: Model | str) -> Array:
+        multiply = functools.partial(scaled_matmul, hardware=hardware)
+        return jax.jit(multiply, compiler_options=options)(a, b)
+
+    rounded = np.asarray(product("ideal"))
     ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
     size = _rms(ideal)
     quantization = _rms(ideal - np.asarray(x, float) @ np.asarray(w, float))
 
     def compare(model: Model) -> HardwareError:
-        error = np.asarray(scaled_matmul(a, b, hardware=model), float) - ideal
+        error = np.asarray(product(model), float) - ideal
         median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
         return HardwareError(
             model.name,

@@ -1,4 +1,4 @@
-"""`python -m experiments.benchmark [quantize] [layer] [matmul] [isa]`, with the `peers` extra."""
+"""`python -m experiments.benchmark [PART]...`, with the `peers` extra."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ import mxjax as mx
 from experiments.benchmark import waves
 from experiments.benchmark.contestants import Case
 from experiments.benchmark.timing import Arena, Timing
+from experiments.recipes import RECIPES
 from mxjax.cli.output import print_table, progress
 
 TENSORS = [(256, 256), (1024, 1024), (2048, 2048), (1000, 1100)]
@@ -100,6 +101,28 @@ def layer() -> None:
     show("A dense layer, forward and backward, in milliseconds.", rows)
 
 
+def step() -> None:
+    rows = []
+    for width in (256, 768):
+        arena = Arena()
+        for name in progress(list(RECIPES), "Timing"):
+            rivals = ["qwix"] if name == "mxfp8" else []
+            times = arena.race(Case("step", name, (width,)), "float32", "mxjax", *rivals, rounds=5)
+            ours, plain = times["mxjax"], times["float32"]
+            rows.append(
+                {
+                    "width": width,
+                    "recipe": name,
+                    "ms": f"{ours.warm:.0f}",
+                    "time": f"{ours.warm / plain.warm:.2f}",
+                    "compile time": f"{ours.first / plain.first:.1f} ({ours.first / 1000:.0f} s)",
+                    "memory": f"{ours.peak / plain.peak:.2f}",
+                    "speed over Qwix's": f"{times['qwix'].warm / ours.warm:.2f}" if rivals else "",
+                }
+            )
+    show("A transformer's training step. Time, compile time and memory are over float32's.", rows)
+
+
 def matmul() -> None:
     arena, simulator = Arena(), {}
     cases = [Case("matmul", "mxfp8", shape, hardware="blackwell") for shape in MATMULS]
@@ -178,8 +201,8 @@ def isa() -> None:
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time the named parts (quantize, layer, matmul, isa), or all of them."""
-    known = {part.__name__: part for part in (quantize, layer, matmul, isa)}
+    """Time the named parts (quantize, layer, step, matmul, isa), or all of them."""
+    known = {part.__name__: part for part in (quantize, layer, step, matmul, isa)}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
     print(", ".join(f"{name} {version(name)}" for name in ("jax", "qwix", "torchao", "mmasim")))

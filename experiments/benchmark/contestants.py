@@ -11,7 +11,7 @@ MATMUL = (((1,), (0,)), ((), ()))
 
 
 class Case(NamedTuple):
-    """`shape` is a tensor's; or M, K and N; or, for an instruction, a number of waves."""
+    """`shape` is a tensor's; M, K and N; a number of waves; or a transformer's width."""
 
     work: str
     format: str
@@ -42,11 +42,19 @@ def _layer(dot: Callable[..., Any], case: Case, jit: bool = True) -> Run:
     return _jax_run(step, normal(m, k), normal(k, n, seed=1), normal(m, n, seed=2), jit=jit)
 
 
+def _step(case: Case, change: Callable[[Any], Any]) -> Run:
+    from experiments.benchmark.training import Step
+
+    return Step(case.shape[0], change)
+
+
 def float32(case: Case) -> Run:
     """Plain JAX: a matmul, a layer, or one pass over a tensor."""
     import jax
 
     dot = functools.partial(jax.lax.dot_general, precision="highest")
+    if case.work == "step":
+        return _step(case, lambda model: None)
     if case.work.startswith("layer"):
         return _layer(dot, case)
     if case.work == "matmul":
@@ -64,6 +72,13 @@ def mxjax(case: Case, jit: bool = True) -> Run:
     import mxjax as mx
 
     format, axis = case.format, case.axis
+    if case.work == "step":
+        from flax import nnx
+
+        from experiments.recipes import RECIPES
+        from mxjax.nnx import convert
+
+        return _step(case, lambda model: convert(model, RECIPES[format], rngs=nnx.Rngs(0)))
     if case.work.startswith("layer"):
         if case.work == "layer without bfloat16":
             mx.ops.backend.cpu_multiplies_bfloat16 = lambda: False  # type: ignore[assignment]
@@ -102,7 +117,7 @@ def qwix(case: Case) -> Run | None:
     block = 16 if case.format == "nvfp4" else 32
     if case.format.startswith("mxfp6") or any(n % block for n in case.shape):
         return None
-    if case.work.startswith("layer"):
+    if case.work.startswith(("layer", "step")):
         operands = ("lhs", "rhs", "dlhs_grad", "drhs_grad", "dlhs_residual", "drhs_residual")
         config = dot_general_qt.DotGeneralQtConfig(
             **{f"{name}_qtype": case.format for name in operands},
@@ -110,7 +125,16 @@ def qwix(case: Case) -> Run | None:
             use_original_residuals=True,
             disable_gradient_clipping=True,
         )
-        return _layer(functools.partial(dot_general_qt.dot_general_qt, config=config), case)
+        dot = functools.partial(dot_general_qt.dot_general_qt, config=config)
+
+        def hook(model: Any) -> None:
+            from flax import nnx
+
+            for _, layer in nnx.iter_modules(model):
+                if isinstance(layer, nnx.Linear):
+                    layer.dot_general = lambda *args, **_: dot(*args)
+
+        return _step(case, hook) if case.work == "step" else _layer(dot, case)
 
     def quantize(x: Any) -> Any:
         axis = case.axis % 2

@@ -19,7 +19,10 @@ PEERS = ("qwix", "torchao", "mmasim")
 
 
 class Timing(NamedTuple):
-    """Milliseconds for a warm call and for the first, and the process's peak memory in MiB."""
+    """Milliseconds for a warm call and for the first, and the process's peak memory in MiB.
+
+    A training step gives its own compile time and memory instead.
+    """
 
     warm: float
     first: float
@@ -35,7 +38,7 @@ def _timed(run: Run) -> tuple[float, Any]:
 @functools.lru_cache(maxsize=4)
 def _prepared(name: str, case: Case) -> tuple[Run, float] | None:
     run = getattr(contestants, name)(case)
-    return run and (run, _timed(run)[0])
+    return run and (run, 1000 * getattr(run, "compile_seconds", 0) or _timed(run)[0])
 
 
 def _round(name: str, case: Case) -> Timing | None:
@@ -45,7 +48,7 @@ def _round(name: str, case: Case) -> Timing | None:
     while sum(times) < 1000 * ROUND_SECONDS:
         times.append(_timed(prepared[0])[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Timing(statistics.median(times), prepared[1], peak)
+    return Timing(statistics.median(times), prepared[1], getattr(prepared[0], "mebibytes", peak))
 
 
 def _once(name: str, case: Case) -> tuple[float, np.ndarray]:
@@ -68,7 +71,8 @@ class Arena:
 
     def race(self, case: Case, *names: str, rounds: int = ROUNDS) -> dict[str, Timing]:
         """The best round's median for each contestant that can run the case."""
-        results = [{name: self._call(_round, name, case) for name in names} for _ in range(rounds)]
+        cases = {name: case._replace(format="") if name == "float32" else case for name in names}
+        results = [{n: self._call(_round, n, cases[n]) for n in names} for _ in range(rounds)]
         return {name: min(turn[name] for turn in results) for name in names if results[0][name]}
 
     def once(self, case: Case, name: str) -> tuple[float, np.ndarray]:

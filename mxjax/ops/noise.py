@@ -66,6 +66,17 @@ def checked_key(key: Array | None, stochastic: bool, operands: object) -> Array 
     return key
 
 
+def key_words(key: Array) -> Array:
+    """The uint32 words of a key, typed or not."""
+    return key if key.dtype == jnp.uint32 else jax.random.key_data(key)
+
+
+def subkey(key: Array, index: int) -> Array:
+    """A key for `random_bits` alone. It stirs its keys, and `fold_in` is slow to compile."""
+    words = key_words(key)
+    return words ^ (np.arange(len(words)) == 0) * np.uint32((index + 1) * int(GOLDEN) % 2**32)
+
+
 def _mix(x: Array, salt: Array) -> Array:
     """A bijection with good top bits. The multipliers are those of Chris Wellons's lowbias32."""
     x = (x ^ x >> 16 ^ salt) * np.uint32(0x7FEB352D)
@@ -99,7 +110,7 @@ def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
     """One uint32 for each position in `shape`."""
     # Consecutive seeds make keys that differ in one bit, so both words are stirred first.
     offset, salt = jnp.uint32(1), jnp.uint32(2)
-    for word in jax.random.key_data(key):
+    for word in key_words(key):
         offset = _mix(offset + word, salt)
         salt = _mix(salt + GOLDEN, offset)
     offset = _mix(offset, salt)

@@ -14,13 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 from mxjax.ops.array import MXArray
 from mxjax.ops.blocks import Blocks, align_leading
 from mxjax.ops.matmul import Floats, Operand, along, each_axis_once, matmul
-from mxjax.ops.noise import checked_key
+from mxjax.ops.noise import checked_key, key_words, subkey
 from mxjax.ops.primitive import vary_together
 from mxjax.ops.quantize import checked_floats, dequantize, gradient_mask, masked, quantize
 from mxjax.ops.quantizer import Quantizer
 from mxjax.training.recipe import Matmul, Recipe, checked_recipe
 
-KEYS_PER_DOT = 9  # For each of the three matmuls: its lhs, its rhs and its signs.
 _STATIC = {"static": True}
 
 Axes = tuple[int, ...]
@@ -109,7 +108,7 @@ def contract(
         )
     key = checked_key(key, recipe.stochastic, (x, w))
     contracted, batch = (tuple(map(tuple, pair)) for pair in dimension_numbers)
-    y = _contract(x, w, key, product, contracted, batch, recipe)
+    y = _contract(x, w, None if key is None else key_words(key), product, contracted, batch, recipe)
     if dtype is None:
         dtypes = {t.dtype for t in (x, w) if not isinstance(t, MXArray)}
         dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
@@ -191,10 +190,10 @@ def linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
 
 
 def transformed(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Any]:
-    """Both operands after the matmul's transform. `first` is the first of its three keys."""
+    """Both operands, transformed. From `first` on, its subkeys are for lhs, rhs and signs."""
     if (transform := config.transform) is None:
         return list(tensors)
-    key = jax.random.fold_in(key, first + 2) if transform.stochastic else None
+    key = subkey(key, first + 2) if transform.stochastic else None
     return [
         x if isinstance(x, MXArray) else transform(x, axis, key=key)
         for x, axis in zip(tensors, axes, strict=True)
@@ -206,7 +205,7 @@ def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) ->
         if isinstance(x, MXArray):
             return x
         stochastic = quantizer is not None and quantizer.stochastic
-        return Floats(x, jax.random.fold_in(key, index) if stochastic else None, quantizer, axis)
+        return Floats(x, subkey(key, index) if stochastic else None, quantizer, axis)
 
     return list(map(operand, tensors, (config.lhs, config.rhs), axes, (first, first + 1)))
 
@@ -233,6 +232,19 @@ class _Saved:
         return masked(product, self.mask).astype(self.dtype)
 
 
+@jax.custom_jvp
+def _first_order_only(x: Array) -> Array:
+    return x
+
+
+@_first_order_only.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "With backward_from='forward' the operands are kept as integers, which carry no second "
+        "derivative. Use backward_from='original', or fake_quantize and a plain matmul."
+    )
+
+
 def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
     if isinstance(operand, MXArray):
         return operand, _Saved(operand, None, None)
@@ -240,7 +252,7 @@ def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
     mask = gradient_mask(x, quantizer, operand.axis)
     if quantizer is None or recipe.backward_from == "original":
         return operand, _Saved(x, mask, x.dtype)
-    packed = quantize(x, quantizer, operand.axis, key=operand.key)
+    packed = quantize(_first_order_only(x), quantizer, operand.axis, key=operand.key)
     return packed, _Saved(packed, mask, x.dtype)
 
 
@@ -251,7 +263,8 @@ def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> 
 
 
 def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
-    x, w, key = residuals
+    # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
+    (x, w, key), dy = lax.optimization_barrier((residuals, dy))
 
     def product(config: Matmul, tensors: tuple[Array, Array], axis: int, first: int) -> Array:
         rotated = transformed(config, tensors, (axis, axis), key, first)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
 from mxjax.ops.array import MXArray
-from mxjax.training.dot import KEYS_PER_DOT, Dot, dot_general
+from mxjax.training.dot import Dot, dot_general
 from mxjax.training.recipe import Recipe
 
 
@@ -39,7 +39,7 @@ def einsum(
 
     def dot(*args: Any, **kwargs: Any) -> Array:
         step = next(steps)
-        own = key if key is None or not step else jax.random.fold_in(key, KEYS_PER_DOT + step)
+        own = key if key is None or not step else jax.random.fold_in(key, step)
         return dot_general(*args, **kwargs, recipe=recipe, key=own)
 
     options = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}

@@ -96,7 +96,7 @@ def _join(runs: Array, axis: int) -> Array:
 def _sylvester(x: Array, axis: int, platform: str | None) -> Array:
     """Sums in a fixed order, where a matmul's bits would depend on its shape and its backend."""
     shape, size, at, stride = x.shape, x.shape[axis], x.ndim + axis, 1
-    x = floats.from_bits(codes.widen(x))
+    x = materialize(floats.from_bits(codes.widen(x)))
     while stride < size:
         radix = min(RADIX if size != 2 * RADIX else RADIX // 2, size // stride)
         x = x.reshape(*shape[:at], size // stride // radix, radix, stride, *shape[at + 1 :])

@@ -164,6 +164,9 @@ def test_second_derivatives_go_straight_through():
     x, w = normal(4, 32), normal(32, 8)
     inner = jax.grad(lambda x, w: dot_with(FP4)(x, w).sum())
     assert (jax.grad(lambda w: inner(x, w).sum())(w) == 4).all()
+    packed = jax.grad(lambda x, w: dot_with(mx.recipes.qat("mxfp4"))(x, w).sum())
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.grad(lambda w: packed(x, w).sum())(w)
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax.ops.noise import random_bits
+from mxjax.ops.noise import random_bits, subkey
 from tests.support import MATMUL, RECIPES, assert_same_bits, normal, quick_if
 from tests.training import reference
 from tests.training.test_dot import dot_with, three_products
@@ -15,7 +15,7 @@ KEY = jax.random.key(7)
 
 def noise(matmul, side):
     """The uniform numbers that an operand gets from KEY, laid out as the reference's blocks are."""
-    key = jax.random.fold_in(KEY, 3 * matmul + side)
+    key = subkey(KEY, 3 * matmul + side)
 
     def uniform(view):
         rows, _, count, size = view.shape
@@ -29,7 +29,7 @@ def noise(matmul, side):
 
 
 def signs(matmul, size):
-    bits = np.asarray(random_bits(jax.random.fold_in(KEY, 3 * matmul + 2), (size,)))
+    bits = np.asarray(random_bits(subkey(KEY, 3 * matmul + 2), (size,)))
     return np.where(bits >> 31, -1, 1)
 
 
