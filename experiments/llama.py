@@ -1,6 +1,7 @@
 """A Llama-style language model in ordinary NNX layers, with Hugging Face's parameter names."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax import Array
 from mxjax import sources
 
 Config = dict[str, Any]
+Apply = Callable[["Layer", Array], Array]
 
 
 def small_config(width: int, layers: int, vocabulary: int) -> Config:
@@ -91,16 +93,24 @@ class Llama(nnx.Module):
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config["num_hidden_layers"])])
         self.norm = _norm(config, rngs)
 
-    def __call__(self, tokens: Array) -> Array:
+    def __call__(self, tokens: Array, apply: Apply = Layer.__call__) -> Array:
+        return self.embed_tokens.attend(self.features(tokens, apply))
+
+    def features(self, tokens: Array, apply: Apply) -> Array:
+        """What the output layer gets."""
         x = self.embed_tokens(tokens)
         for layer in self.layers:
-            x = layer(x)
-        return self.embed_tokens.attend(self.norm(x))
+            x = apply(layer, x)
+        return self.norm(x)
 
 
-def loss(model: Llama, tokens: Array) -> Array:
+# The layers are alike, so a deep model that is run this way, outside any jit, compiles only one.
+layer_by_layer: Apply = nnx.jit(Layer.__call__)
+
+
+def loss(model: Llama, tokens: Array, apply: Apply = Layer.__call__) -> Array:
     """The mean cross-entropy of each token after the first, in nats."""
-    logits = model(tokens[:, :-1])
+    logits = model(tokens[:, :-1], apply)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 

@@ -34,9 +34,13 @@ def column(heading: str, spec: str = "") -> Any:
     return dataclasses.field(metadata={"column": (heading, spec)})
 
 
+def columns(row: Any) -> Columns:
+    """Those of a dataclass whose fields come from `column`."""
+    return {field.name: field.metadata["column"] for field in dataclasses.fields(row)}
+
+
 class Table(tuple[Row, ...], Generic[Row]):
     """A tuple of dataclasses that prints as a table."""
 
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self[0]) if self else ()  # type: ignore[arg-type]
-        return markdown(map(vars, self), {f.name: f.metadata["column"] for f in fields})
+        return markdown(map(vars, self), columns(self[0])) if self else "Table()"

@@ -17,14 +17,15 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from mxjax._measures import (
-    HardwareError,
+from mxjax._measures.tensors import (
     QuantizationError,
-    hardware_errors,
+    format_errors,
     quantization_error,
     ratio,
+    rounding_noise,
     value_error,
 )
+from mxjax._measures.units import dot_stages, hardware_errors
 from mxjax._table import Table, column
 from mxjax.nnx import revert
 from mxjax.nnx.hooks import Hook, converted, hook_name
@@ -33,15 +34,15 @@ from mxjax.training.dot import as_matrices, linear, transformed
 from mxjax.training.recipe import Recipe
 
 __all__ = [
-    "GradientError",
-    "HardwareError",
-    "LayerError",
     "QuantizationError",
-    "Sensitivity",
+    "Table",
+    "dot_stages",
+    "format_errors",
     "gradient_errors",
     "hardware_errors",
     "layer_errors",
     "quantization_error",
+    "rounding_noise",
     "sensitivity",
 ]
 

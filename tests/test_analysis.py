@@ -1,3 +1,6 @@
+import dataclasses
+import math
+
 import numpy as np
 import pytest
 from flax import nnx
@@ -6,7 +9,7 @@ import mxjax as mx
 from mxjax import analysis
 from mxjax import nnx as mxnn
 from tests.nnx.models import Block, stacked
-from tests.support import assert_same_bits, normal
+from tests.support import assert_same_bits, normal, quick_if
 
 
 def test_errors_pool_by_adding():
@@ -111,3 +114,43 @@ def test_diagnostics_on_scanned_layers_with_attention():
     overall = analysis.gradient_errors(model, x, loss=energy, draws=4)[0]
     assert overall.variance > 0 and 0.3 < overall.cosine < 1
     assert_same_bits(nnx.to_pure_dict(nnx.state(model, nnx.RngCount)), before)
+
+
+@pytest.mark.parametrize(
+    ("device", "format"),
+    [
+        quick_if(True, "gfx950", "mxfp8"),
+        quick_if(False, "gfx1250", "mxfp8_e5m2"),
+        quick_if(False, "gfx942", "fp8_e4m3fnuz"),
+        quick_if(False, "blackwell", "mxfp4"),
+        quick_if(False, "ada", "fp8_e4m3"),
+    ],
+)
+def test_the_stages_of_a_dot_product_add_up_to_the_devices_result(device, format):
+    a, b = (
+        dataclasses.replace(mx.quantize(t, format, axis), tensor_scale=None)
+        for t, axis in ((normal(1, 40) ** 3, 1), (normal(40, 1) ** 3, 0))
+    )
+    stages = analysis.dot_stages(a, b, 0.1, hardware=device)
+    assert stages[-1].kept == mx.scaled_matmul(a, b, 0.1, hardware=device).item()
+    exact = (np.asarray(mx.dequantize(a), float) * np.asarray(mx.dequantize(b)).T).ravel()
+    products = {int(s.term[8:]): s.exact for s in stages if s.term.startswith("product")}
+    assert products == {k: value for k, value in enumerate(exact) if value}
+    lost = math.fsum(stage.exact - stage.kept for stage in stages)
+    assert math.fsum([*exact, float(np.float32(0.1)), -lost]) == stages[-1].kept
+    with pytest.raises(ValueError, match="one row and one column"):
+        analysis.dot_stages(mx.quantize(normal(2, 40), format), b, hardware=device)
+
+
+def test_rounding_noise():
+    x, y = [[1.5, -1.5], [1.5, -1.5]], [[2, -2], [1, -1]]
+    [row] = analysis.rounding_noise(x, {"together": y})
+    assert dataclasses.astuple(row) == ("together", 0, pytest.approx(1), 0, 0.5)
+
+
+def test_format_errors_print_as_a_table():
+    [row] = table = analysis.format_errors(
+        np.float32([7, 0.1, 2, 3]), [mx.Quantizer("mxfp4", "even")]
+    )
+    assert (row.clipped, row.flushed) == (0, 0.25)
+    assert "| mxfp4 (even) |" in repr(table) and "25.00%" in repr(table)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
+from experiments import corpus, llama
 from tests import reference
 from tests.hardware.cases import STYLES, random_case, scaled, unscaled
 from tests.support import MX, assert_same_bits, normal
@@ -131,3 +132,15 @@ def test_mmasim(device, a, b, instruction):
             assert not np.isfinite(found[~sound]).any()
             found, expected = found[sound], expected[sound]
         assert_same_bits(found, expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_experiments_llama_has_the_logits_of_transformers():
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    model, encode = corpus.pretrained(corpus.SMOLLM2, False, 0)
+    tokens = corpus.windows(encode(corpus.read(None)), 512, 512)[:, :-1]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(corpus.SMOLLM2, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs(torch.from_numpy(tokens).long()).logits.numpy()
+    np.testing.assert_allclose(model(tokens, llama.layer_by_layer), expected, atol=2e-3)

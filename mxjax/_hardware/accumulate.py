@@ -7,8 +7,8 @@ every intermediate sum exactly and knows float32's subnormals as ordinary number
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,6 +26,14 @@ ROUND: dict[Cut, Callable[[Array], Array]] = {
     "down": jnp.floor,
     "nearest_even": jnp.rint,
 }
+
+
+# Is shown each stage's name, and its numbers before and after they are cut. It returns the latter.
+Watch = Callable[[str, Array, Array], Array]
+
+
+def _unwatched(stage: str, exact: Array, kept: Array) -> Array:
+    return kept
 
 
 class Plan(NamedTuple):
@@ -124,7 +132,9 @@ def _for_group(x: Piece, model: Model) -> Array:
     return materialize(jnp.where(x.values == 0, x.nominal, x.exponents.astype(jnp.int16)))
 
 
-def _step(c: Array, a: Piece, b: Piece, model: Model, plan: Plan) -> Array:
+def _step(
+    c: Array, a: Piece, b: Piece, model: Model, plan: Plan, watch: Watch = _unwatched
+) -> Array:
     """Adds one step's products to finite accumulators. Arrays are `[batch, group, run, M, N]`."""
     scales = _outer(jnp.add, a.exponents, b.exponents)[:, :, :, 0]
     of_run = _outer(jnp.add, _for_group(a, model), _for_group(b, model)).max(3).astype(jnp.int32)
@@ -149,12 +159,16 @@ def _step(c: Array, a: Piece, b: Piece, model: Model, plan: Plan) -> Array:
     if rounding != "toward_zero" or plan.dtype != jnp.int32:
         aligned = ROUND[rounding](aligned)
     sums = aligned.astype(plan.dtype).sum(3, dtype=plan.dtype)
+    worth = power_of_two(unit.astype(jnp.int64))
+    if watch is not _unwatched:
+        kept = aligned.astype(plan.dtype) * worth[:, :, :, None]
+        watch("product", _outer(jnp.multiply, a.exact(), b.exact()), kept)
 
-    groups = _over_axis(jnp.add, sums.astype(jnp.float64) * power_of_two(unit.astype(jnp.int64)), 2)
+    groups = _over_axis(jnp.add, sums.astype(jnp.float64) * worth, 2)
     exponent = of_sum.astype(jnp.int64)
     if not _ungrouped(model):
-        groups = _cut(groups, exponent - model.sum_bits, model.sum_rounding)
-    return _add_and_round(_over_axis(jnp.add, groups, 1), exponent, c, model)[:, 0, 0]
+        groups = watch("group", groups, _cut(groups, exponent - model.sum_bits, model.sum_rounding))
+    return _add_and_round(_over_axis(jnp.add, groups, 1), exponent, c, model, watch)[:, 0, 0]
 
 
 def _over_axis(function: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
@@ -162,19 +176,19 @@ def _over_axis(function: Callable[[Array, Array], Array], x: Array, axis: int) -
     return functools.reduce(function, [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])])
 
 
-def _add_and_round(products: Array, exponent: Array, c: Array, model: Model) -> Array:
+def _add_and_round(products: Array, exponent: Array, c: Array, model: Model, watch: Watch) -> Array:
     if model.late_sum_bits is not None:
         exponent = jnp.maximum(exponent, _leading(c))
-        products = _cut(products, exponent - model.late_sum_bits, "down")
+        products = watch("sum", products, _cut(products, exponent - model.late_sum_bits, "down"))
     aligned = _cut(c, exponent - model.c_bits, model.c_rounding)
     if model.c_dropped_beyond is not None:
         aligned = jnp.where(_leading(c) < exponent - model.c_dropped_beyond, 0, aligned)
-    total = products + aligned
+    total = exact = products + watch("accumulator", c, aligned)
     if model.normalized_bits is not None:
         total = _cut(total, _leading(total) - model.normalized_bits, "down")
     total = _cut(total, _leading(total) - model.result_bits, model.result_rounding)
     total = jnp.where(jnp.abs(total) < 2.0**128, total, total * jnp.inf)
-    return jnp.where(jnp.isfinite(c), total, c)
+    return watch("total", exact, jnp.where(jnp.isfinite(c), total, c))
 
 
 def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
@@ -202,3 +216,25 @@ def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     start = floats.signed_float64(floats.from_bits(c))
     total = lax.fori_loop(0, a.pieces(model.products_per_step), step, start)
     return jnp.where(total == 0, 0, floats.signed_bits(total))
+
+
+def stages(
+    a: Operand, b: Operand, c: Array, model: Model
+) -> Iterator[tuple[int, list[str], Array, Array]]:
+    """For one finite dot product: each step, the names of a stage's terms, and their two values."""
+    steps, size = plan(model, a.input, b.input), model.products_per_step
+    total, seen = floats.signed_float64(floats.from_bits(c)), list[Any]()
+
+    def watch(stage: str, exact: Array, kept: Array) -> Array:
+        seen.append((stage, exact, kept))
+        return kept
+
+    stride = steps.groups if model.interleaved_groups else 1
+    order = sorted(range(size), key=lambda k: k % stride)
+    for index in range(a.pieces(size)):
+        x, y = (_slab(operand, jnp.int32(index), model, steps) for operand in (a, b))
+        total = _step(total, x, y, model, steps, watch)
+        numbers = {"product": [index * size + k for k in order], "group": range(steps.groups)}
+        while seen:
+            stage, exact, kept = seen.pop(0)
+            yield index, [f"{stage} {n}" for n in numbers.get(stage, ())] or [stage], exact, kept

@@ -114,3 +114,10 @@ def as_arithmetic(hardware: HardwareLike) -> Arithmetic:
         return hardware
     check_choice("hardware", hardware, ["ideal", *MODELS])
     return MODELS.get(hardware, "ideal")
+
+
+def as_model(hardware: HardwareLike, user: str) -> Model:
+    """`as_arithmetic`, for a function that needs a device."""
+    if not isinstance(model := as_arithmetic(hardware), Model):
+        raise ValueError(f"{user} needs a device, such as hardware='gfx950'; got {hardware!r}.")
+    return model

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
-from mxjax import _measures, hardware, sources
+from mxjax import hardware, sources
+from mxjax._measures import tensors, units
+from mxjax._table import columns
 from mxjax.cli.output import fail, print_table, progress
 from mxjax.formats import FORMATS, Format, as_format
 
@@ -25,17 +27,6 @@ FORMAT_COLUMNS = {
     "clipped": ("clipped", ".2%"),
     "flushed": ("flushed to 0", ".2%"),
     "matmul_error": ("matmul error", ".2%"),
-}
-DEVICE_COLUMNS = {
-    "device": ("device", ""),
-    "evidence": ("evidence", ""),
-    "format": ("format", ""),
-    "differing": ("differ", ".1%"),
-    "median_ulps": ("median ULPs", ".0f"),
-    "p99_ulps": ("99% ULPs", ".0f"),
-    "bias": ("bias", ".1e"),
-    "shrinkage": ("shrinkage", ".1e"),
-    "relative_to_quantization": ("/ quantising", ".1e"),
 }
 
 
@@ -113,7 +104,7 @@ def _as_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
 def _measure(
     readers: sources.Readers, formats: list[Format], axis: int, each_format: bool
 ) -> dict[str, Any]:
-    totals = [_measures.QuantizationError()] * len(formats)
+    totals = [tensors.QuantizationError()] * len(formats)
     skipped, samples = {}, collections.defaultdict(list)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One compiles while the other traces.
         for name in progress(list(readers), "Quantising"):
@@ -123,20 +114,20 @@ def _measure(
                 skipped[name] = str(reason)
                 continue
             errors = pool.map(
-                _measures.quantization_error, [jnp.asarray(rows)] * len(formats), formats
+                tensors.quantization_error, [jnp.asarray(rows)] * len(formats), formats
             )
             totals = [total + error for total, error in zip(totals, errors, strict=True)]
             stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(readers)))
-            sample = rows[::stride, : _measures.PROBE_SIZE]
+            sample = rows[::stride, : tensors.PROBE_SIZE]
             samples[sample.shape[1]].append(sample.copy())
         if not samples:
             reasons = "; ".join(sorted(set(skipped.values()))) or "the source is empty"
             fail(f"No tensor can be quantised: {reasons}. Give finite floating-point tensors.")
 
         w = max(map(np.vstack, samples.values()), key=np.size).T
-        x = _measures.activations(len(w))
+        x = tensors.activations(len(w))
         jobs = [
-            pool.submit(_measures.hardware_errors, x, w, format, models)
+            pool.submit(units.hardware_errors, x, w, format, models)
             for format, models in _pair_devices(formats, each_format).items()
         ]
         devices = [error for job in progress(jobs, "Multiplying") for error in job.result()]
@@ -178,6 +169,6 @@ def _print(report: dict[str, Any]) -> None:
         print(
             f"Each device against the exact sum, on {m} Gaussian rows x {n} sampled rows, K = {k}."
         )
-        print_table(report["devices"], DEVICE_COLUMNS)
+        print_table(report["devices"], columns(units.HardwareError))
         print("'/ quantising' is the device's RMS error over that of quantising the operands.")
         print("'inferred' models are hypotheses: no recording of those devices has been published.")

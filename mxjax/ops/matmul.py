@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from mxjax._hardware.devices import Arithmetic, HardwareLike, as_arithmetic
+from mxjax._hardware.devices import Arithmetic, HardwareLike, as_arithmetic, as_model
 from mxjax._hardware.matmul import certain_outputs, multiply
 from mxjax._hardware.model import Model
 from mxjax.formats import floats
@@ -65,7 +65,7 @@ def scaled_matmul(
         >>> print(scaled_matmul(a, b))
         [[64. 64.]]
     """
-    return matmul(*_checked_operands(a, b, c), hardware=as_arithmetic(hardware))
+    return matmul(*checked_operands(a, b, c), hardware=as_arithmetic(hardware))
 
 
 def certain(a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Model | str) -> Array:
@@ -81,9 +81,7 @@ def certain(a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Mod
         >>> print(certain(a, quantize(jnp.ones((2, 1)), "mxfp8", axis=0), hardware="gfx950").T)
         [[ True False]]
     """
-    if not isinstance(model := as_arithmetic(hardware), Model):
-        raise ValueError(f"certain needs a device, such as hardware='gfx950'; got {hardware!r}.")
-    return _certain_p(*_checked_operands(a, b, c), model=model)[0]
+    return _certain_p(*checked_operands(a, b, c), model=as_model(hardware, "certain"))[0]
 
 
 def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmetic) -> Array:
@@ -91,7 +89,7 @@ def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmet
     return scaled_matmul_p(a, b, c, hardware=hardware)[0]
 
 
-def _checked_operands(
+def checked_operands(
     a: MXArray, b: MXArray, c: ArrayLike | None
 ) -> tuple[MXArray, MXArray, Array | None]:
     """The arguments of `scaled_matmul`, once they are known to fit together."""

@@ -1,9 +1,9 @@
-"""Measures of what quantising, and what a matrix unit, does to real tensors."""
+"""What quantising does to a tensor."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,17 +12,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mxjax._hardware.model import Model
+from mxjax._table import Table, column
 from mxjax.formats import codes, floats
-from mxjax.ops.matmul import scaled_matmul
-from mxjax.ops.primitive import CPU_OPTIONS
 from mxjax.ops.quantize import checked_floats, dequantize, quantize, scaled_magnitude
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 
 PROBE_ROWS = 16
 PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matmul error looks at.
-FEW_PRODUCTS = 1 << 23  # Up to here, optimising a matmul takes longer than running it.
-UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,65 +124,56 @@ def _sums(w: Array, x: Array | None, quantizer: Quantizer, axis: int, key: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class HardwareError:
-    """How a device's results differ from the ideal ones for the same quantised operands.
+class FormatError:
+    """A row of `format_errors`, with the figures of `QuantizationError`."""
+
+    quantizer: str = column("quantiser")
+    bits_per_value: float = column("bits/value", ".2f")
+    sqnr_db: float = column("SQNR (dB)", ".2f")
+    clipped: float = column("clipped", ".2%")
+    flushed: float = column("flushed to 0", ".2%")
+
+
+def format_errors(x: ArrayLike, quantizers: Iterable[QuantizerLike]) -> Table[FormatError]:
+    """What each quantiser does to a tensor, along its last axis."""
+    chosen = map(as_quantizer, quantizers)
+    errors = ((str(q), value_error(x, q, -1, jax.random.key(0))) for q in chosen)
+    return Table(
+        FormatError(n, e.bits_per_value, e.sqnr_db, e.clipped, e.flushed) for n, e in errors
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundingNoise:
+    """How rounding errors behave together.
 
     Attributes:
-        device: The model's name.
-        evidence: The model's evidence.
-        format: The format of both operands.
-        differing: The share of outputs with other bits.
-        median_ulps: The median error, in units in the last place of the ideal result.
-        p99_ulps: The 99th percentile of the same.
-        bias: The mean error over the RMS result.
-        shrinkage: The least-squares share by which results are pulled towards zero.
-        relative_to_quantization: The RMS error over the RMS error of quantising the operands.
+        name: The rounding's name.
+        shrinkage: The least-squares share by which values are pulled towards zero: its bias.
+        correlation: Between the errors in magnitude of values `2i` and `2i + 1` of a row.
+        mixed_signs: The mean squared error of a row's sum, per value. That is a dot product whose
+            terms have the tensor's signs.
+        same_sign: The same for the sum of magnitudes, in which no errors cancel by sign.
     """
 
-    device: str
-    evidence: str
-    format: str
-    differing: float
-    median_ulps: float
-    p99_ulps: float
-    bias: float
-    shrinkage: float
-    relative_to_quantization: float
+    name: str = column("rounding")
+    shrinkage: float = column("shrinkage", "+.2%")
+    correlation: float = column("neighbour correlation", "+.3f")
+    mixed_signs: float = column("dot MSE, mixed signs", ".2e")
+    same_sign: float = column("dot MSE, same sign", ".2e")
 
 
-def hardware_errors(
-    x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Model]
-) -> list[HardwareError]:
-    """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
-    a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
-    options = UNOPTIMISED if a.size * b.shape[-1] <= FEW_PRODUCTS else CPU_OPTIONS
+def rounding_noise(x: ArrayLike, rounded: Mapping[str, ArrayLike]) -> Table[RoundingNoise]:
+    """Compares named roundings of `x`, whose last axis must have an even length."""
+    exact = np.asarray(x, float)
+    if exact.ndim == 0 or exact.shape[-1] % 2 or exact.size < 4:
+        raise ValueError(f"x needs rows of whole pairs, and two pairs or more; got {exact.shape}.")
 
-    def product(hardware: Model | str) -> Array:
-        multiply = functools.partial(scaled_matmul, hardware=hardware)
-        return jax.jit(multiply, compiler_options=options)(a, b)
+    def measure(name: str, y: np.ndarray) -> RoundingNoise:
+        error, outward = y - exact, np.abs(y) - np.abs(exact)
+        shrinkage = ratio(-float(np.vdot(error, exact)), float(np.vdot(exact, exact)))
+        (first, shared), (_, second) = np.cov(outward.reshape(-1, 2).T)
+        sums = (float(np.mean(e.sum(-1) ** 2)) / e.shape[-1] for e in (error, outward))
+        return RoundingNoise(name, shrinkage, float(ratio(shared, (first * second) ** 0.5)), *sums)
 
-    rounded = np.asarray(product("ideal"))
-    ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
-    size = _rms(ideal)
-    quantization = _rms(ideal - np.asarray(x, float) @ np.asarray(w, float))
-
-    def compare(model: Model) -> HardwareError:
-        error = np.asarray(product(model), float) - ideal
-        median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
-        return HardwareError(
-            model.name,
-            model.evidence,
-            a.format.name,
-            float(np.mean(error != 0)),
-            median,
-            p99,
-            ratio(float(error.mean()), size),
-            ratio(0 - float(np.mean(error * ideal)), size**2),
-            ratio(_rms(error), quantization),
-        )
-
-    return [compare(model) for model in models]
-
-
-def _rms(x: np.ndarray) -> float:
-    return math.sqrt(np.mean(np.square(x)))
+    return Table(measure(name, np.asarray(y, float)) for name, y in rounded.items())

@@ -1,12 +1,11 @@
-"""Figures. This module needs matplotlib, from the `plot` extra."""
+"""Which lane holds what."""
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from mxjax.isa import Layout
-
-__all__ = ["layout"]
+from mxjax.plot.style import COLOURS
 
 _AXES = {
     "a": ("m", "k"),
@@ -30,10 +29,9 @@ def layout(operand: Layout, ax: Axes | None = None) -> Axes:
         across, down = width / len(runs[0][2]), height / len(runs[0][1])
         size = (0.24 * across, 1.2 * down) if tall else (1.2 * across, 0.24 * down)
         _, ax = plt.subplots(figsize=(max(size[0] + 1, 4), size[1] + 1.2), layout="constrained")
-    colours = plt.get_cmap("Pastel1")
     for lane, rows, columns in runs:
         corner = (columns.start - 0.5, rows.start - 0.5)
-        colour = colours(lane // 16)
+        colour = (COLOURS[lane // 16], 0.35)
         ax.add_patch(Rectangle(corner, len(columns), len(rows), fc=colour, ec="white"))
         first, last = operand.locate(rows[0], columns[0]), operand.locate(rows[-1], columns[-1])
         unit, span = "v", (first.register, last.register)

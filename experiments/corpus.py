@@ -1,0 +1,64 @@
+"""Text, and the pretrained model that reads it."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from flax import nnx
+from tokenizers import Tokenizer
+
+from experiments import llama
+from mxjax.cli.output import fail
+from mxjax.sources import SourceError
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+CONTEXT, QUICK_CONTEXT = 512, 32
+
+Text = Annotated[Path | None, typer.Option(help="UTF-8. Default: Python's own documentation.")]
+Model = Annotated[
+    str | None,
+    typer.Option(help=f"A Hub name or a folder. Default: {SMOLLM2}; a random one with --quick."),
+]
+Tokens = Annotated[int, typer.Option(min=1, max=1 << 22, help="How many to score, at least.")]
+
+
+def read(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.values())
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        fail(f"Cannot read {str(path)!r}: {error.strerror}. Give a text file.")
+    except UnicodeDecodeError:
+        fail(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.")
+
+
+def checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def pretrained(
+    source: str | None, quick: bool, seed: int
+) -> tuple[llama.Llama, Callable[[str], Any]]:
+    """A model, and the function that turns text into its tokens."""
+    if quick and source is None:
+        model = llama.Llama(llama.small_config(32, layers=2, vocabulary=256), nnx.Rngs(seed))
+        return model, lambda text: list(text.encode())
+    try:
+        model, folder = llama.load(source or SMOLLM2)
+    except SourceError as error:
+        fail(error)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    return model, lambda text: tokenizer.encode(text).ids
+
+
+def windows(tokens: Any, count: int, length: int) -> np.ndarray:
+    """Rows of `length + 1` tokens from the start, with `count` or more tokens to predict."""
+    rows = -(-count // length)
+    if len(tokens) <= rows * length:
+        fail(f"The text gives {len(tokens):,} tokens, not {rows * length + 1:,}. Use a longer one.")
+    return np.array([tokens[i * length : (i + 1) * length + 1] for i in range(rows)], np.int32)

@@ -1,0 +1,81 @@
+"""A character-level Llama trained from scratch under each recipe."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import typer
+from flax import nnx
+from jax import Array
+
+import mxjax as mx
+from experiments import corpus, fitting, llama, tables
+from experiments.recipes import RECIPES
+from experiments.results import Output, Quick, Results, Row, Seed
+from mxjax import nnx as mxnn
+
+WIDTH, LAYERS, ROWS, LENGTH = 128, 2, 16, 64
+HELD_OUT = 32768
+
+# TetraJet, with the chip's conversions and seed stepping as well as its matrix unit.
+_NOISY = mx.Quantizer("mxfp4", "rceil", "stochastic", hardware="gfx950")
+_BACKWARD = mx.Matmul(_NOISY, _NOISY)
+ON_GFX950 = "tetrajet on gfx950 (inferred)"
+EVERY = {"float32": mx.Recipe()} | RECIPES
+EVERY[ON_GFX950] = mx.Recipe(
+    RECIPES["tetrajet"].forward, _BACKWARD, _BACKWARD, "forward", hardware="gfx950"
+)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _step(graph: Any, state: Any, tokens: Array) -> tuple[Any, Array]:
+    model, optimizer = nnx.merge(graph, state)
+    loss, gradients = nnx.value_and_grad(llama.loss)(model, tokens)
+    optimizer.update(model, gradients)
+    return nnx.state((model, optimizer)), loss
+
+
+def main(
+    text: corpus.Text = None,
+    steps: fitting.Steps = 1000,
+    seed: Seed = 0,
+    quick: Quick = False,
+    output: Output = None,
+) -> None:
+    """Train in float32 and with every recipe, from three seeds; score the text's last tenth."""
+    options = {"text": text, "steps": steps, "seed": seed, "quick": quick}
+    prose = corpus.read(text)
+    alphabet, tokens = np.unique(
+        np.frombuffer(prose.encode("utf-32-le"), "<u4"), return_inverse=True
+    )
+    training, rest = np.split(tokens, [len(tokens) * 9 // 10])
+    held_out = corpus.windows(
+        rest, max(min(256 if quick else HELD_OUT, len(rest) - LENGTH), 1), LENGTH
+    )
+    results = Results("train", output, options, text=corpus.checksum(prose))
+    width, layers, steps = (32, 1, 20) if quick else (WIDTH, LAYERS, steps)
+    config, adamw = llama.small_config(width, layers, len(alphabet)), fitting.adamw(5e-3, steps)
+    evaluate = nnx.jit(llama.loss)
+
+    def train(recipe: str, seed: int) -> Row:
+        model = llama.Llama(config, nnx.Rngs(seed))
+        mxnn.convert(model, EVERY[recipe].per_token(), rngs=nnx.Rngs(rounding=seed))
+        graph, state = nnx.split((model, nnx.Optimizer(model, adamw, wrt=nnx.Param)))
+        losses = []
+        for batch in fitting.batches(training, steps, ROWS, LENGTH, seed):
+            state, loss = _step(graph, state, batch)
+            losses.append(float(loss))
+        curve = [round(float(part.mean()), 4) for part in np.array_split(losses, min(steps, 20))]
+        return {"loss": float(evaluate(nnx.merge(graph, state)[0], held_out)), "curve": curve}
+
+    cases = [
+        {"recipe": recipe, "seed": seed + i}
+        for recipe in (["float32", "tetrajet"] if quick else EVERY)
+        for i in range(1 if recipe == ON_GFX950 else 3)
+    ]
+    print(tables.train(results.fill(train, cases)))
+
+
+if __name__ == "__main__":
+    typer.run(main)

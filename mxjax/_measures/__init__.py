@@ -1,0 +1,1 @@
+"""The parts of `mxjax.analysis` that need no Flax."""
