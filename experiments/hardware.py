@@ -106,7 +106,7 @@ class Pass:
 def main(
     model: corpus.Model = None,
     text: corpus.Text = None,
-    tokens: corpus.Tokens = 1024,
+    tokens: corpus.Tokens = 512,
     seed: Seed = 0,
     quick: Quick = False,
     output: Output = None,

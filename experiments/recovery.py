@@ -25,7 +25,7 @@ def main(
         Path | None, typer.Option(help="The text to score. Default: the start of --text.")
     ] = None,
     tokens: corpus.Tokens = 8192,
-    steps: fitting.Steps = 64,
+    steps: fitting.Steps = 48,
     seed: Seed = 0,
     quick: Quick = False,
     output: Output = None,

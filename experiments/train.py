@@ -29,7 +29,7 @@ EVERY[ON_GFX950] = mx.Recipe(
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _step(graph: Any, state: Any, tokens: Array) -> tuple[Any, Array]:
+def _step(graph: Any, state: Any, tokens: Any) -> tuple[Any, Array]:
     model, optimizer = nnx.merge(graph, state)
     loss, gradients = nnx.value_and_grad(llama.loss)(model, tokens)
     optimizer.update(model, gradients)
@@ -38,7 +38,7 @@ def _step(graph: Any, state: Any, tokens: Array) -> tuple[Any, Array]:
 
 def main(
     text: corpus.Text = None,
-    steps: fitting.Steps = 1000,
+    steps: fitting.Steps = 800,
     seed: Seed = 0,
     quick: Quick = False,
     output: Output = None,

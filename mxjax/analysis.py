@@ -29,7 +29,6 @@ from mxjax._measures.units import dot_stages, hardware_errors
 from mxjax._table import Table, column
 from mxjax.nnx import revert
 from mxjax.nnx.hooks import Hook, converted, hook_name
-from mxjax.nnx.streams import TAG
 from mxjax.training.dot import as_matrices, linear, transformed
 from mxjax.training.recipe import Recipe
 
@@ -181,11 +180,11 @@ def gradient_errors(
         draws = 1
 
     def gradient_of(model: nnx.Module) -> Callable[[int], dict[str, np.ndarray]]:
-        graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+        graph, parameters, *rest = nnx.split(model, nnx.Param, ...)
 
         def objective(parameters: Any, rest: Any, inputs: Any, key: Array) -> Array:
-            copy: Any = nnx.merge(graph, parameters, rest, copy=True)
-            nnx.reseed(copy, policy="match_shape", **{TAG: key})
+            copy: Any = nnx.merge(graph, parameters, *rest, copy=True)
+            nnx.reseed(copy, policy="match_shape", rounding=key)
             return loss(copy(*inputs))
 
         compiled = jax.jit(jax.grad(objective))

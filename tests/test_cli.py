@@ -53,6 +53,7 @@ def write_index(weight_map):
         json.dump({"weight_map": weight_map}, file)
 
 
+@pytest.mark.exhaustive
 def test_without_a_source(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -7,13 +7,17 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.support import quick_if
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```(python|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [quick_if(p.stem != "instructions", p) for p in PAGES if EXAMPLE.search(p.read_text())],
+    ids=lambda page: page.name,
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

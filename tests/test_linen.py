@@ -8,7 +8,7 @@ from flax import linen as nn
 import mxjax as mx
 from mxjax import linen as mxlinen
 from tests.nnx.test_streams import IDENTITY, RECIPE, X, assert_independent
-from tests.support import assert_same_bits, count_matmuls, normal
+from tests.support import assert_same_bits, count_matmuls, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -26,7 +26,7 @@ def output_and_gradients(module, variables, x):
     return y, pull(y)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [quick_if(name in ("Dense", "Conv"), name) for name in LAYERS])
 def test_layers_are_flaxs_under_a_recipe(name):
     def model(cls):
         class Model(nn.Module):

@@ -91,7 +91,7 @@ def _philox(key: Array, counter: Array) -> Array:
 
     start = jnp.broadcast_arrays(*jnp.unstack(counter, axis=-1), key[..., 0])[:4]
     bumps = np.arange(10, dtype=np.uint32)[:, None] * np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
-    return jnp.stack(jax.lax.scan(one_round, start, jnp.asarray(bumps))[0], axis=-1)
+    return jnp.stack(jax.lax.scan(one_round, list(start), jnp.asarray(bumps))[0], axis=-1)
 
 
 def aiter(shape: tuple[int, ...], seed: int, offset: int = 0) -> Array:

@@ -63,7 +63,7 @@ def curves(
     ax = ax or panels(1, 1, (6.5, 3.6))[1].item()
     for index, (name, y) in enumerate(lines.items()):
         dashes = "--" if "inferred" in name else "-"
-        style = series(index) | {"markevery": max(len(y) // 10, 1), "markersize": 4}
+        style: dict[str, Any] = series(index) | {"markevery": max(len(y) // 10, 1), "markersize": 4}
         ax.plot(range(len(y)) if x is None else x, y, linestyle=dashes, label=name, **style)
     ax.set(**settings)
     ax.legend(frameon=False, fontsize="small")

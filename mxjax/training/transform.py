@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
@@ -36,7 +37,7 @@ def transform(
     """`function`, with its matmuls and convolutions computed by `recipe`.
 
     The left operand of each counts as the activations, and the right one as the weights. Transform
-    first, and differentiate afterwards. `function` is traced as by `jax.jit`, on every call.
+    first, and differentiate afterwards. Each call traces `function` on its array arguments.
 
     Args:
         function: A pure function. For an NNX model, use `mxjax.nnx.convert`.
@@ -59,7 +60,15 @@ def transform(
     exclude = exclude if isinstance(exclude, str) else tuple(exclude)
 
     def quantised(*args: Any, rounding_key: Array | None = None, **kwargs: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+        # Arrays are traced, NumPy's too, or NumPy would multiply them. The rest stays static.
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)}
+
+        def call(arrays: dict[int, Any]) -> Any:
+            args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            return function(*args, **kwargs)
+
+        jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(arrays)
         plan = _plan(list(find_sites(jaxpr)), recipe, exclude, attention)
         stochastic = any(chosen.stochastic for _, chosen in plan.values())
         if stochastic and rounding_key is None:
@@ -67,7 +76,8 @@ def transform(
                 "This recipe needs a key. Call the transformed function with rounding_key=, and a "
                 "new key at each step."
             )
-        results = _run(jaxpr, plan, checked_key(rounding_key, stochastic, ()))
+        key = checked_key(rounding_key, stochastic, ())
+        results = _run(jaxpr, plan, key, *map(jnp.asarray, arrays.values()))
         return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
 
     return functools.update_wrapper(quantised, function, updated=())
@@ -81,10 +91,10 @@ def attend(
     if module is not None:
         kwargs["module"] = types.SimpleNamespace(sow=lambda *entry: sown.append(entry))
 
-    def traced() -> tuple[Array, list[Array]]:
+    def traced(*args: Any) -> tuple[Array, list[Array]]:
         return function(*args, **kwargs), [entry[-1] for entry in sown]
 
-    result, values = transform(traced, recipe)(rounding_key=key)
+    result, values = transform(traced, recipe)(*args, rounding_key=key)
     for entry, value in zip(sown, values, strict=True):
         module.sow(*entry[:-1], value)  # type: ignore[union-attr]
     return result

@@ -69,6 +69,7 @@ def test_the_quick_path_gives_the_same_bits(format):
 
 
 @pytest.mark.parametrize(("left", "right"), [(0, 254), (250, 3), (60, 60), (190, 190), (127, 127)])
+@pytest.mark.exhaustive
 def test_the_quick_path_is_not_taken_beyond_float32(left, right):
     case = random_case(np.random.default_rng(0), scaled("e2m1"), scaled("e2m1"), "near")
     case.a[1][:], case.b[1][:], case.c[:] = left, right, -0.0

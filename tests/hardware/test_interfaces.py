@@ -23,6 +23,7 @@ def product(x, w, device, format="mxfp8"):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", [(1100, 33, 1050), (2500, 5, 3), (1, 1, 1), (2, 9000, 140)])
+@pytest.mark.exhaustive
 def test_tiles_cover_any_shape(shape, device):
     rng = np.random.default_rng(0)
     case = random_case(rng, scaled("e4m3"), scaled("e3m2"), "near", shape)
@@ -36,6 +37,7 @@ def test_tiles_cover_any_shape(shape, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.exhaustive
 def test_batches_and_vmap(device):
     x, w = normal(3, 4, 70), normal(3, 70, 5)
     x[1, 0, 0] = np.nan
@@ -73,6 +75,7 @@ def test_empty(device):
     assert product(normal(0, 5), normal(5, 3), device).shape == (0, 3)
 
 
+@pytest.mark.exhaustive
 def test_tiles_are_blocks_that_share_a_scale():
     tiles = mx.quantize(normal(40, 50), mx.Format("e4m3", (32, 32)))
     rows = mx.MXArray.from_codes(tiles.codes, np.repeat(tiles.scales, 32, 0)[:40], "mxfp8")

@@ -91,6 +91,7 @@ def random_registers(op, *waves, format="e2m1"):
 @pytest.mark.parametrize(
     ("tall", "short"), [(TALL, WMMA), quick_if(False, TALL16, WMMA16)], ids=str
 )
+@pytest.mark.exhaustive
 def test_32_rows_are_two_times_16(tall, short):
     a, b, c, s, t = random_registers(tall, 3)
     halves = [
@@ -102,6 +103,7 @@ def test_32_rows_are_two_times_16(tall, short):
     assert_same_bits(tall(a, b, c, s, t, reuse_a=True, reuse_b=True), jnp.concatenate(halves, -1))
 
 
+@pytest.mark.exhaustive
 def test_c_modifier_and_inline_zero():
     a, b, c, s, _ = random_registers(TALL)
     ones = np.full(32, 0x7F7F7F7F, np.uint32)
@@ -109,6 +111,7 @@ def test_c_modifier_and_inline_zero():
         assert_same_bits(TALL(a, b, c, s, None, c_mod=c_mod), TALL(a, b, modified, s, ones))
 
 
+@pytest.mark.exhaustive
 def test_unscaled_form_batches_and_register_types():
     formats = {"a_format": "e2m1", "b_format": "e2m1"}
     a, b, c, _, _ = random_registers(MFMA32, 2)

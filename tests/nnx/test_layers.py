@@ -117,6 +117,7 @@ def test_convolutions_are_exact_on_values_that_the_format_holds(options):
     jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
+@pytest.mark.exhaustive
 def test_a_convolution_is_blocked_along_its_windows_and_keeps_an_infinity_to_them():
     layer, x = mxnn.Conv(20, 4, 3, padding="VALID", recipe=FP4, rngs=nnx.Rngs(0)), normal(9, 20)
     x[0, 0] = np.inf

@@ -58,7 +58,7 @@ def mesh_of(kind):
     return jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
 
 
-QUICK = [("nvfp4", "fsdp", AxisType.Auto), ("nvfp4", "tensor", AxisType.Explicit)]
+QUICK = [("mxfp8", "fsdp", AxisType.Auto), ("mxfp8", "tensor", AxisType.Explicit)]
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def test_a_pattern_covers_whole_names():
     }
 
 
+@pytest.mark.exhaustive
 def test_recipes_switch_in_mid_run():
     model, x = nnx.Linear(32, 4, rngs=nnx.Rngs(0)), normal(32, 32)
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)

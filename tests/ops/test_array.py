@@ -35,6 +35,7 @@ def test_repr_survives_any_leaves():
 @pytest.mark.parametrize(
     "quantizer", ["mxfp6_e2m3", "nvfp4", mx.Quantizer("nvfp4", per_row=True), "fp8_e4m3"], ids=str
 )
+@pytest.mark.exhaustive
 def test_stacks_pass_through_vmap_and_scan(quantizer, axis):
     x = normal(3, 40, 20) * np.float32([1, 100, 0.01])[:, None, None]
     expected = np.stack([mx.fake_quantize(layer, quantizer, axis) for layer in x])

@@ -48,5 +48,6 @@ def test_nvfp4_errors_published_with_quartet_ii(quantizer, published):
     assert 1000 * mse(quantizer, key) == pytest.approx(published, rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_search_beats_the_other_nvfp4_rules():
     assert mse(mx.Quantizer("nvfp4", "search")) < 0.95 * mse(mx.Quantizer("nvfp4", "four_over_six"))

@@ -66,6 +66,7 @@ MIXED = (
         mx.Recipe(*MIXED, backward_from="forward"),
     ],
 )
+@pytest.mark.exhaustive
 def test_each_operand_is_blocked_along_its_own_contraction(recipe):
     x, w, dy = normal(37, 70), normal(70, 16), normal(37, 16)
     found = three_products(dot_with(recipe), x, w, dy)
@@ -85,6 +86,7 @@ def test_published_recipes():
 
 
 @pytest.mark.parametrize(("left", "right", "dimensions"), DIMENSIONS)
+@pytest.mark.exhaustive
 def test_any_dimension_numbers(left, right, dimensions):
     # MXFP4 holds these values exactly, however they are blocked.
     x, w = np.sign(normal(*left)), np.sign(normal(*right, seed=1)) * 3

@@ -36,7 +36,7 @@ def signs(matmul, size):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        quick_if(n == 37, name, (n, k, m))
+        quick_if(n == 37 and name not in ("ocp", "quartet_first_draft"), name, (n, k, m))
         for name in RECIPES
         for n, k, m in [(37, 70, 21), (128, 128, 256)]
     ],
@@ -52,9 +52,8 @@ def test_three_products_equal_the_reference(name, shape):
         np.testing.assert_allclose(a, b, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [quick_if(name == "quartet", name) for name in RECIPES if name != "qat"]
-)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "qat"])
+@pytest.mark.exhaustive
 def test_every_recipe_runs_on_a_device(name):
     device = "gfx1250" if name in ("nvfp4", "quartet2") else "gfx950"
     args = normal(20, 40), normal(40, 8), normal(20, 8)
@@ -126,6 +125,7 @@ def test_unbiased_recipes_gain_a_bit_for_each_fourfold_averaging(name):
     )
 
 
+@pytest.mark.exhaustive
 def test_quartet2_gains_the_published_bits():
     bits = bits_by_averaging(*input_gradient(mx.recipes.quartet2()))
     assert bits == pytest.approx([2.847, 3.839, 4.843, 5.840], abs=0.04)
@@ -162,6 +162,7 @@ def test_choosing_four_over_six_after_the_noise_stalls():
     assert bits[1] - bits[0] > 0.95 and bits[3] - bits[2] < 0.85
 
 
+@pytest.mark.exhaustive
 def test_a_recipe_that_rounds_to_nearest_stalls():
     assert np.diff(bits_by_averaging(*input_gradient(mx.recipes.quartet())))[-1] < 0.85
 

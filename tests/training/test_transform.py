@@ -90,6 +90,14 @@ def test_through_control_flow_with_gradients(name):
     )
 
 
+def test_numpy_arguments_are_quantised_and_python_ones_stay_static():
+    def function(x, *, w, mode):
+        return x @ w if mode == "multiply" else x
+
+    x, w = normal(4, 32), normal(32, 32)
+    assert_same_bits(mx.transform(function, FP4)(x, w=w, mode="multiply"), dot_with(FP4)(x, w))
+
+
 def test_through_while_and_nothing_stays_patched():
     def loop(dot, x, w):
         return lax.while_loop(lambda y: jnp.abs(dot(y, w)).max() < 500, lambda y: dot(y, w), x)
@@ -119,7 +127,7 @@ def test_noise_is_fresh_per_matmul_iteration_shard_and_key():
 
 def test_linen_modules_are_chosen_by_name():
     model, x = nn.Sequential([nn.Conv(32, 3), nn.Dense(32), nn.Dense(8)]), normal(2, 5, 32)
-    variables = jax.eval_shape(model.init, KEY, x)
+    variables = jax.jit(model.init)(KEY, x)
 
     def count(recipe, **options):
         return count_matmuls(mx.transform(model.apply, recipe, **options), variables, x)
