@@ -22,7 +22,7 @@ def markdown(rows: Iterable[Mapping[str, Any]], columns: Columns) -> str:
         table.add_row(*("" if value is None else format(value, spec) for value, spec in cells))
     # Figures must not be cut to fit the window, nor names be read as markup.
     console = rich.console.Console(
-        width=1000, markup=False, emoji=False, highlight=False, force_jupyter=False
+        width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False
     )
     with console.capture() as capture:
         console.print(table)

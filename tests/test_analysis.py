@@ -148,9 +148,14 @@ def test_rounding_noise():
     assert dataclasses.astuple(row) == ("together", 0, pytest.approx(1), 0, 0.5)
 
 
-def test_format_errors_print_as_a_table():
+def test_format_errors_print_as_a_plain_table(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As in a notebook.
     [row] = table = analysis.format_errors(
         np.float32([7, 0.1, 2, 3]), [mx.Quantizer("mxfp4", "even")]
     )
     assert (row.clipped, row.flushed) == (0, 0.25)
-    assert "| mxfp4 (even) |" in repr(table) and "25.00%" in repr(table)
+    assert (
+        repr(table).startswith("| quantiser ")
+        and "| mxfp4 (even) |" in repr(table)
+        and "25.00%" in repr(table)
+    )

@@ -59,7 +59,7 @@ class HardwareError:
     p99_ulps: float = column("99% ULPs", ".0f")
     bias: float = column("bias", ".1e")
     shrinkage: float = column("shrinkage", ".1e")
-    relative_to_quantization: float = column("/ quantising", ".1e")
+    relative_to_quantization: float = column("error / quantising", ".1e")
 
 
 def hardware_errors(

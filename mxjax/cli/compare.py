@@ -170,5 +170,7 @@ def _print(report: dict[str, Any]) -> None:
             f"Each device against the exact sum, on {m} Gaussian rows x {n} sampled rows, K = {k}."
         )
         print_table(report["devices"], columns(units.HardwareError))
-        print("'/ quantising' is the device's RMS error over that of quantising the operands.")
+        print(
+            "'error / quantising' is the device's RMS error over that of quantising the operands."
+        )
         print("'inferred' models are hypotheses: no recording of those devices has been published.")

@@ -65,9 +65,9 @@ def bits(stages: Sequence[Stage]) -> Figure:
     for row, stage in enumerate(finite):
         exact, kept = set(_powers(stage.exact)), set(_powers(stage.kept))
         groups = (exact & kept, exact - kept, kept - exact)
-        for powers, colour, hatch in zip(groups, legend.values(), ("", "///", "..."), strict=True):
+        for powers, colour in zip(groups, legend.values(), strict=True):
             boxes = [(power - 0.45, 0.9) for power in powers]
-            ax.broken_barh(boxes, (row - 0.4, 0.8), color=colour, ec="white", hatch=hatch)
+            ax.broken_barh(boxes, (row - 0.4, 0.8), color=colour)
     several = len({stage.step for stage in finite}) > 1
     names = [
         f"{f'step {s.step}: ' * several}{s.term} ({'-' if s.exact < 0 else '+'})" for s in finite

@@ -16,7 +16,8 @@ from mxjax.plot.style import panels, series
 def table(rows: Sequence[Any], *fields: str, log: bool = False) -> Figure:
     """Draws a table from `mxjax.analysis`, with a panel for each numeric field, or for `fields`.
 
-    A layer's tensors share its line. Inferred models are drawn hollow.
+    A layer's tensors share its line. Inferred models are drawn hollow. `log` applies to all but
+    percentages.
     """
     if not rows:
         raise ValueError("The table is empty. Measure something first.")
@@ -31,20 +32,26 @@ def table(rows: Sequence[Any], *fields: str, log: bool = False) -> Figure:
     lines = list(dict.fromkeys(labels))
     kinds = list(dict.fromkeys(getattr(row, "tensor", "") for row in rows))
     shown = fields or numeric
-    size = (2.6 * len(shown) + 0.075 * max(map(len, lines)) + 0.6, 0.27 * len(lines) + 1.2)
+    height = (0.2 + 0.08 * len(kinds)) * len(lines) + 1.2
+    size = (2.6 * len(shown) + 0.075 * max(map(len, lines)) + 0.6, height)
     figure, [axes] = panels(1, len(shown), size, sharey=True)
     for ax, field in zip(axes, shown, strict=True):
         handles = {}
         for row, label in zip(rows, labels, strict=True):
             kind, fill = getattr(row, "tensor", ""), "none" if "inferred" in label else "full"
             value, style = getattr(row, field), series(kinds.index(kind))
-            point = (np.nan if value is None else value, lines.index(label))
+            nudge = 0.15 * (kinds.index(kind) - (len(kinds) - 1) / 2)
+            point = (np.nan if value is None else value, lines.index(label) + nudge)
             [handles[kind]] = ax.plot(*point, linestyle="", fillstyle=fill, **style)
         heading, spec = known[field]
-        ax.set(xlabel=heading, xscale="log" if log else "linear")
-        if not log:
+        ax.set_xlabel(heading)
+        if log and not spec.endswith("%"):
+            ax.set_xscale("log")
+        else:
             ax.xaxis.set_major_locator(MaxNLocator(4))
-        if not log and spec.endswith("%"):
+        if spec.endswith("%"):
+            top = max(ax.dataLim.x1, 1e-3)
+            ax.set_xlim(min(ax.dataLim.x0, 0) - 0.05 * top, 1.05 * top)
             ax.xaxis.set_major_formatter(PercentFormatter(1))
     axes[0].set_yticks(range(len(lines)), lines, parse_math=False)
     axes[0].set_ylim(len(lines) - 0.5, -0.5)
