@@ -96,12 +96,13 @@ def install(
             "attention=True needs an nnx.MultiHeadAttention. Elsewhere, call mxjax.transform("
             "jax.nn.dot_product_attention, recipe), and convert with recipe.per_token()."
         )
-    chosen = {}
+    attending = (m for m in everything.values() if isinstance(m, nnx.MultiHeadAttention))
+    causal, chosen = attention or any(hook_of(m) is not None for m in attending), {}
     for path, recipe in assign(recipes, exclude, list(layers), list(everything)).items():
         if recipe is None:
             skipped[path] = "left with its recipe" if hook_of(layers[path]) else "left out"
         else:
-            chosen[path] = recipe.per_token() if attention else recipe
+            chosen[path] = recipe.per_token() if causal else recipe
 
     @functools.cache
     def key() -> Array:

@@ -110,6 +110,9 @@ def test_attention_is_quantised_only_on_request():
         mxnn.convert(model, FP4, attention=attention)
         counts.append(count_matmuls(model, x))
     assert counts == [(4, 2), (6, 0)]
+    # Attention keeps its recipe through a switch, so the projections must stay causal too.
+    report = mxnn.convert(model, mx.recipes.ocp("nvfp4"))
+    assert report.converted["query"] == mx.recipes.ocp("nvfp4").per_token()
 
 
 def nbytes(model):
