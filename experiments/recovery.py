@@ -10,7 +10,7 @@ from flax import nnx
 from experiments import corpus, fitting, llama, scoring, tables
 from experiments.results import Output, Quick, Results, Row, Seed
 
-RATE = 2e-4
+RATE, QUICK_RATE = 2e-4, 2e-2  # The quick model starts from random weights.
 
 
 @nnx.jit(donate_argnums=(0, 1))
@@ -43,6 +43,7 @@ def main(
     training = encode(prose)[rows.size if test == prose else 0 :]
     checksums = {"text": corpus.checksum(prose), "held_out": corpus.checksum(test)}
     results = Results("recovery", output, options, **checksums)
+    adamw = fitting.adamw(QUICK_RATE if quick else RATE, steps)
 
     def fine_tune(method: str) -> Row:
         tuned = jax.tree.map(lambda x: x.copy(), network)
@@ -50,7 +51,7 @@ def main(
             tuned = scoring.cast(tuned, "mxfp4", "mxfp4")
         losses = []
         if method != "none":
-            optimizer = nnx.Optimizer(tuned, fitting.adamw(RATE, steps), wrt=nnx.Param)
+            optimizer = nnx.Optimizer(tuned, adamw, wrt=nnx.Param)
             for batch in fitting.batches(training, steps, 1, length, seed):
                 loss, gradients = nnx.value_and_grad(llama.loss)(tuned, batch, llama.layer_by_layer)
                 _update(tuned, optimizer, gradients)

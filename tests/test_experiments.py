@@ -67,7 +67,7 @@ def test_train(tmp_path):
 @pytest.mark.exhaustive
 def test_recovery(tmp_path):
     before, plain, qat = run("recovery", tmp_path)
-    assert plain["float32"] < before["float32"] and qat["mxfp4"] < before["mxfp4"]
+    assert plain["float32"] < before["float32"] / 2 and qat["mxfp4"] < before["mxfp4"] / 2
     assert qat["mxfp4"] != plain["mxfp4"]
 
 

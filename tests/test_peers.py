@@ -1,5 +1,7 @@
 """Agreement with other libraries, on the inputs that they get right."""
 
+from pydoc_data.topics import topics
+
 import gfloat
 import gfloat.formats
 import ml_dtypes
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from experiments import corpus, llama
+from experiments import llama
 from tests import reference
 from tests.hardware.cases import STYLES, random_case, scaled, unscaled
 from tests.support import MX, assert_same_bits, normal
@@ -138,9 +140,10 @@ def test_mmasim(device, a, b, instruction):
 @pytest.mark.usefixtures("standard_promotion")
 def test_the_experiments_llama_has_the_logits_of_transformers():
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    model, encode = corpus.pretrained(corpus.SMOLLM2, False, 0)
-    tokens = corpus.windows(encode(corpus.read(None)), 512, 512)[:, :-1]
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(corpus.SMOLLM2, dtype=torch.float32)
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model, text = llama.load(name)[0], topics["assignment"]
+    tokens = np.array([transformers.AutoTokenizer.from_pretrained(name).encode(text)[:512]])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         expected = theirs(torch.from_numpy(tokens).long()).logits.numpy()
     np.testing.assert_allclose(model(tokens, llama.layer_by_layer), expected, atol=2e-3)
