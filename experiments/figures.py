@@ -21,7 +21,7 @@ def direct_cast(rows: list[Row]) -> Figure:
         ax.plot([groups[name][i]["kl"] for name in names], names, ls="", label=label, **series(i))
     ax.set(xscale="log", xlabel="KL divergence from float32 (nats per token)", title="Direct cast")
     ax.invert_yaxis()
-    ax.legend(frameon=False)
+    ax.legend(loc="lower left")
     return figure
 
 

@@ -50,8 +50,8 @@ def hardware(rows: list[Row]) -> str:
     matmuls = _table(
         (row for row in named if "certain" in row),
         **names,
-        differing=("differ", ".2%"),
-        certain=("certain", ".2%"),
+        differing=("differ", ".4%"),
+        certain=("certain", ".4%"),
         bias=("bias", "+.1e"),
         shrinkage=("shrinkage", "+.1e"),
         error=("error", ".1e"),
