@@ -67,7 +67,10 @@ def main(
             state, loss = _step(graph, state, batch)
             losses.append(float(loss))
         curve = [round(float(part.mean()), 4) for part in np.array_split(losses, min(steps, 20))]
-        return {"loss": float(evaluate(nnx.merge(graph, state)[0], held_out)), "curve": curve}
+        return {
+            "loss": float(evaluate(nnx.merge(graph, state)[0], jax.device_put(held_out))),
+            "curve": curve,
+        }
 
     cases = [
         {"recipe": recipe, "seed": seed + i}

@@ -65,7 +65,9 @@ def transform(
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)}
 
         def call(arrays: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(
+                tree, [arrays.get(i, x) for i, x in enumerate(leaves)]
+            )
             return function(*args, **kwargs)
 
         jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(arrays)

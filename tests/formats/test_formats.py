@@ -31,6 +31,7 @@ def test_reprs_rebuild_the_value():
 
 @pytest.mark.parametrize("axis", [-1, -2, -3])
 @pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.exhaustive
 def test_packing_is_a_little_endian_bit_string(bits, axis):
     codes = np.random.default_rng(bits).integers(0, 2**bits, (3, 2, 37), dtype=np.uint8)
     moved = np.moveaxis(codes, -1, axis)

@@ -53,6 +53,7 @@ def test_an_empty_recipe_is_flaxs_layer(name, args, options, shape):
 
 
 @each_layer
+@pytest.mark.exhaustive
 def test_a_fine_recipe_is_close_to_flaxs_layer_but_not_equal(name, args, options, shape):
     ours = getattr(mxnn, name)(*args, **options, recipe=mx.recipes.ocp("mxint8"), rngs=nnx.Rngs(0))
     theirs = getattr(nnx, name)(*args, **options, rngs=nnx.Rngs(0))

@@ -26,6 +26,7 @@ def mse(quantizer, key=None):
         ("mxfp4", [18.79, 16.83, 19.03, 18.76, 19.05]),
     ],
 )
+@pytest.mark.exhaustive
 def test_sqnr_of_each_scale_rule(format, decibels):
     rules = ["floor", "ceil", "even", "rceil", "search"]
     found = [10 * np.log10(np.mean(X * X) / mse(mx.Quantizer(format, rule))) for rule in rules]

@@ -85,6 +85,7 @@ def test_shards_of_a_shard_map_get_their_own_noise():
 
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.exhaustive
 def test_same_bits_on_any_sharding(kind, spec):
     def f(x, key):
         a, b = mx.quantize(x, "mxfp4"), mx.quantize(x.T, "mxfp4", axis=0)

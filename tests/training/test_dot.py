@@ -173,6 +173,7 @@ def test_second_derivatives_go_straight_through():
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("recipe", [FP4, mx.recipes.qat("mxfp4", "mxfp4")])
+@pytest.mark.exhaustive
 def test_data_parallel(how, recipe):
     x, w, dy = normal(128, 64), normal(64, 16), np.sign(normal(128, 16))
     expected = three_products(dot_with(recipe), x, w, dy)
