@@ -13,7 +13,10 @@ from experiments import tables
 from experiments.results import Output, Quick, Results, Row, Seed
 from mxjax import analysis, isa
 
-ELEMENTS_PER_SEED = {"mxfp4": 2, "mxfp6_e2m3": 32}
+INSTRUCTIONS = {
+    "mxfp4": isa.gfx950.cvt_scalef32_sr_pk_fp4_f32,
+    "mxfp6_e2m3": isa.gfx950.cvt_scalef32_sr_pk32_fp6_f32,
+}
 
 # From each instruction's first value, its thread's number and a random word.
 SEEDS: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -41,7 +44,7 @@ def main(seed: Seed = 0, quick: Quick = False, output: Output = None) -> None:
         if name == "independent bits":
             y = mx.fake_quantize(x, quantizer, key=jax.random.key(seed))
         else:
-            value, word = (t[:, :: ELEMENTS_PER_SEED[format]] for t in (x, words))
+            value, word = (t[:, :: INSTRUCTIONS[format].count] for t in (x, words))
             thread = np.arange(value.size, dtype=np.uint32).reshape(value.shape)
             on_chip = dataclasses.replace(quantizer, hardware="gfx950")
             y = mx.fake_quantize(x, on_chip, seeds=SEEDS[name](value, thread, word))
@@ -49,7 +52,7 @@ def main(seed: Seed = 0, quick: Quick = False, output: Output = None) -> None:
 
     cases = [
         {"format": format, "name": name}
-        for format in (["mxfp4"] if quick else ELEMENTS_PER_SEED)
+        for format in (["mxfp4"] if quick else INSTRUCTIONS)
         for name in ("independent bits", *SEEDS)
         if format == "mxfp4" or "Primus" not in name  # That kernel converts FP4 only.
     ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -122,7 +122,9 @@ def install(
 def revert(model: nnx.Module) -> None:
     """Undoes `convert`, in place."""
     layers = converted(model)
-    _refuse_frozen(path for path, layer, _ in layers if is_frozen(layer))
+    for path, layer, _ in layers:
+        if is_frozen(layer):
+            raise _frozen(path)
     for _, layer, hook in layers:
         static = not isinstance(hook.plain, nnx.Module)
         setattr(layer, hook_name(layer) or "", nnx.static(hook.plain) if static else hook.plain)
@@ -152,17 +154,15 @@ def _hook(path: str, layer: Any, recipe: Recipe, key: Callable[[], Array]) -> Ho
     stream = None if old is None else old.rounding
     if old is not None and is_frozen(layer):
         before, after = old.recipe.forward, recipe.forward
-        _refuse_frozen(
-            [path] if (before.rhs, before.transform) != (after.rhs, after.transform) else []
-        )
+        if (before.rhs, before.transform) != (after.rhs, after.transform):
+            raise _frozen(path)
     if recipe.stochastic and stream is None:
         stream = new_stream(key(), stack_shape(layer))
     return Hook(plain, kind and kind.through, recipe, stream)
 
 
-def _refuse_frozen(paths: Iterable[str]) -> None:
-    for path in paths:
-        raise ValueError(
-            f"The layer {path!r} is frozen, so its weights' format is final. Keep an nnx.clone of "
-            "the model from before freeze, or exclude the layer."
-        )
+def _frozen(path: str) -> ValueError:
+    return ValueError(
+        f"The layer {path!r} is frozen, so its weights' format is final. Keep an nnx.clone of "
+        "the model from before freeze, or exclude the layer."
+    )
