@@ -13,7 +13,6 @@ from tokenizers import Tokenizer
 
 from experiments import llama
 from mxjax.cli.output import fail
-from mxjax.sources import SourceError
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 CONTEXT, QUICK_CONTEXT = 512, 32
@@ -50,9 +49,11 @@ def pretrained(
         return model, lambda text: list(text.encode())
     try:
         model, folder = llama.load(source or SMOLLM2)
-    except SourceError as error:
+    except ValueError as error:
         fail(error)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    if not (file := folder / "tokenizer.json").exists():
+        fail(f"{source!r} has no tokenizer.json. Copy it from the original model.")
+    tokenizer = Tokenizer.from_file(str(file))
     return model, lambda text: tokenizer.encode(text).ids
 
 

@@ -1,6 +1,5 @@
 """A Llama-style language model in ordinary NNX layers, with Hugging Face's parameter names."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,14 @@ import optax
 from flax import nnx
 from jax import Array
 
-from mxjax import sources
+from mxjax import checkpoint
+from mxjax.nnx import load_weights
 
 Config = dict[str, Any]
 Apply = Callable[["Layer", Array], Array]
+
+# The output layer is tied, and the experiments choose their own scales for activations.
+UNUSED = ("lm_head", "inv_freq", "input_scale", "input_global_scale", "k_scale", "v_scale")
 
 
 def small_config(width: int, layers: int, vocabulary: int) -> Config:
@@ -115,20 +118,17 @@ def loss(model: Llama, tokens: Array, apply: Apply = Layer.__call__) -> Array:
 
 
 def load(source: str) -> tuple[Llama, Path]:
-    """A pretrained model in float32, and its folder, from a folder or a Hub name."""
-    folder = Path(source)
-    if not folder.is_dir():
-        folder = sources.download(source, "*.safetensors", "*.json")
-    config = json.loads((folder / "config.json").read_bytes())
-    plain = config.get("tie_word_embeddings") and not config.get("rope_scaling")
+    """A pretrained model in float32, and its folder. Quantised weights are decoded."""
+    stored = checkpoint.load(source)
+    config = dict(stored.config)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {"rope_type": "default"}
+    plain = config.get("tie_word_embeddings") and rope.get("rope_type") == "default"
     if config.get("model_type") != "llama" or not plain:
-        raise sources.SourceError(
+        raise ValueError(
             f"{source!r} is not a Llama with tied embeddings and plain rotary positions. "
             "Use one such as HuggingFaceTB/SmolLM2-135M."
         )
+    config.setdefault("rope_theta", rope.get("rope_theta", 1e4))
     model = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
-    tensors = sources.open_tensors(str(folder))
-    for (*path, name), parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        weight = tensors[".".join(map(str, ["model", *path, "weight"]))]()
-        parameter.set_value(jnp.asarray(weight.T if name == "kernel" else weight, jnp.float32))
-    return model, folder
+    load_weights(model, stored, prefix="model.", ignore=UNUSED)
+    return model, stored.path

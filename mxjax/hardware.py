@@ -14,6 +14,7 @@ from mxjax._hardware.devices import (
     gfx1250,
     hopper,
 )
+from mxjax._hardware.files import load, save
 from mxjax._hardware.model import Model
 from mxjax.ops.matmul import certain
 
@@ -28,4 +29,6 @@ __all__ = [
     "gfx950",
     "gfx1250",
     "hopper",
+    "load",
+    "save",
 ]

@@ -2,53 +2,85 @@
 
 import contextlib
 import functools
+import itertools
 import json
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from tokenize import TokenError
+from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, the name "bfloat16")
+import ml_dtypes
 import numpy as np
 import safetensors
 
-Readers = dict[str, Callable[[], np.ndarray]]
-
 PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 INDEX = "model.safetensors.index.json"
-_DAMAGE = (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error)
+LARGEST_JSON = 1 << 27
+FLOAT8 = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+_DAMAGE = (ValueError, EOFError, RecursionError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
-class SourceError(Exception):
+class SourceError(ValueError):
     """A source cannot be read. The message is one line, and names the repair."""
 
 
-class UnsupportedTensor(SourceError):
-    """One tensor of a sound file has a type that NumPy cannot hold."""
+class Stored(NamedTuple):
+    """A tensor that has not been read. Only a safetensors file tells its type and shape."""
+
+    read: Callable[[], np.ndarray]
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
 
 
-def open_tensors(source: str) -> Readers:
-    """A function that reads each tensor of a source, by name.
+class Source(NamedTuple):
+    """A file or folder, its tensors, and the metadata of each safetensors file."""
 
-    Args:
-        source: A `.npy`, `.npz` or `.safetensors` file, a folder of `.safetensors` files, or the
-            `owner/name` of a model on the Hugging Face Hub.
-    """
+    path: Path
+    tensors: dict[str, Stored]
+    metadata: list[Mapping[str, str]]
+
+
+def locate(source: str, *patterns: str) -> Path:
+    """A file or folder; for a Hub model, a folder of its files that match `patterns`."""
     path = Path(source).expanduser()
-    with _reading(path):
-        if path.is_dir():
-            return _open_folder(path)
+    with reading(path):
         if path.exists():
-            return _open_file(path)
+            return path
     # A mistyped path should not be sent to the Hub.
     is_file = path.suffix.lower() in (*_OPENERS, *PICKLES)
     if is_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.exists():
         raise SourceError(
             f"{source!r} does not exist. Give a file, a model folder, or a Hub model as owner/name."
         )
-    return _open_folder(download(source, "*.safetensors", INDEX))
+    return download(source, *patterns)
+
+
+def open_tensors(path: Path) -> Source:
+    """Opens a `.npy`, `.npz` or `.safetensors` file, or a folder of the last."""
+    with reading(path):
+        return _open_folder(path) if path.is_dir() else _open_file(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file's JSON object, or an empty one if there is no such file."""
+    with reading(path):
+        if not path.exists():
+            return {}
+        if path.stat().st_size > LARGEST_JSON:
+            raise ValueError(f"it is over {LARGEST_JSON >> 20} MiB")
+        if not isinstance(found := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+    return found
 
 
 def download(name: str, *patterns: str) -> Path:
@@ -68,9 +100,12 @@ def download(name: str, *patterns: str) -> Path:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Turns the errors of reading `path` into a `SourceError`."""
     try:
         yield
+    except SourceError:
+        raise
     except OSError as error:
         raise SourceError(f"Cannot read {str(path)!r}: {error.strerror or error}.") from error
     except (*_DAMAGE, safetensors.SafetensorError) as error:
@@ -89,68 +124,95 @@ def _pickled(path: Path) -> SourceError:
     )
 
 
-def _open_file(path: Path) -> Readers:
+def _open_file(path: Path) -> Source:
     suffix = path.suffix.lower()
     if suffix in PICKLES:
         raise _pickled(path)
     if suffix not in _OPENERS:
         raise SourceError(f"{str(path)!r} is not one of: {', '.join(_OPENERS)}, or a folder.")
-    with _reading(path):
-        return {name: _reading(path)(read) for name, read in _OPENERS[suffix](path).items()}
+    with reading(path):
+        source = _OPENERS[suffix](path)
+    guarded = {k: x._replace(read=reading(path)(x.read)) for k, x in source.tensors.items()}
+    return source._replace(tensors=guarded)
 
 
-def _open_numpy(path: Path) -> Readers:
+def _open_numpy(path: Path) -> Source:
     loaded = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        return {path.stem: lambda: loaded}
+        return Source(path, {path.stem: Stored(lambda: loaded)}, [])
 
     def read(name: str) -> np.ndarray:
         return np.asarray(loaded[name])  # A member that is not an array arrives as bytes.
 
-    return {name: functools.partial(read, name) for name in loaded.files}
+    return Source(path, {name: Stored(functools.partial(read, name)) for name in loaded.files}, [])
 
 
-def _open_safetensors(path: Path) -> Readers:
+def _open_safetensors(path: Path) -> Source:
+    file, path = safetensors.safe_open(path, "numpy", backend="pread"), path.absolute()
+    slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    kinds = {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
+    # The library makes no 8-bit floats for NumPy. It has checked that the tensors fill the file's
+    # end in this order, so their sizes say where each one starts.
+    sizes = [math.prod(shape) * _width(dtype) // 8 for dtype, shape in kinds.values()]
+    first = path.stat().st_size - sum(sizes)
+    starts = dict(zip(kinds, itertools.accumulate(sizes, initial=first), strict=False))
+
     def read(name: str) -> np.ndarray:
-        with safetensors.safe_open(path, "numpy") as file:
-            if re.match("F[468](_|$)", dtype := file.get_slice(name).get_dtype()):
-                raise UnsupportedTensor(f"already quantised ({dtype})")
-            return file.get_tensor(name)
+        dtype, shape = kinds[name]
+        if dtype in FLOAT8:
+            raw = np.fromfile(path, np.uint8, math.prod(shape), offset=starts[name])
+            return raw.reshape(shape).view(FLOAT8[dtype])
+        if _width(dtype) < 8:
+            raise SourceError(f"{name!r} is {dtype}, which NumPy lacks. Store its bytes as U8.")
+        return file.get_tensor(name)
 
-    with safetensors.safe_open(path, "numpy") as file:
-        return {name: functools.partial(read, name) for name in file.keys()}  # noqa: SIM118
+    tensors = {name: Stored(functools.partial(read, name), *kinds[name]) for name in kinds}
+    return Source(path, tensors, [file.metadata() or {}])
+
+
+def _width(dtype: str) -> int:
+    return 8 if dtype == "BOOL" else int(re.findall(r"\d+", dtype)[0])
 
 
 _OPENERS = {".npy": _open_numpy, ".npz": _open_numpy, ".safetensors": _open_safetensors}
 
 
-def _open_folder(folder: Path) -> Readers:
+def _open_folder(folder: Path) -> Source:
     listed = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
-    files = sorted(folder.iterdir()) if folder.exists() else []
     shards = sorted({folder / name for name in listed.values()})
-    shards = shards or [file for file in files if file.suffix.lower() == ".safetensors"]
+    shards = shards or [f for f in sorted(folder.iterdir()) if _is_shard(f)]
     if not shards:
         raise SourceError(
             f"{str(folder)!r} has no .safetensors files. Pickled weights, such as .bin and .pt, "
             "are never loaded: convert them to safetensors."
         )
-    readers: Readers = {}
+    whole = Source(folder, {}, [])
     for shard in shards:
-        found = _open_file(shard)
-        if repeated := readers.keys() & found.keys():
+        # Without an index, the names still say how many shards there were.
+        numbered = re.search(r"-of-\d+\.safetensors$", shard.name)
+        found = sum(other.name.endswith(numbered[0]) for other in shards) if numbered else 0
+        if not shard.exists() or numbered and found < int(re.findall(r"\d+", numbered[0])[0]):
+            absent = f"a shard beside {shard.name!r}" if shard.exists() else repr(shard.name)
+            raise SourceError(f"{str(folder)!r} lacks {absent}. Copy or download it again.")
+        part = _open_file(shard)
+        if repeated := whole.tensors.keys() & part.tensors.keys():
             raise SourceError(
                 f"Two files in {str(folder)!r} hold {min(repeated)!r}. Name the file that you mean."
             )
-        readers |= found
-    if missing := listed.keys() - readers.keys():
+        whole.tensors.update(part.tensors)
+        whole.metadata.extend(part.metadata)
+    if missing := listed.keys() - whole.tensors.keys():
         raise SourceError(f"No shard in {str(folder)!r} holds {min(missing)!r}. Download it again.")
-    return readers
+    return whole
+
+
+def _is_shard(file: Path) -> bool:
+    """macOS leaves a hidden twin of each file on other file systems."""
+    return file.suffix.lower() == ".safetensors" and not file.name.startswith(".")
 
 
 def _read_index(path: Path) -> dict[str, str]:
-    with _reading(path):
-        index = json.loads(path.read_bytes())
-    listed = index.get("weight_map") if isinstance(index, dict) else None
+    listed = read_json(path).get("weight_map")
     if not isinstance(listed, dict) or not all(
         isinstance(shard, str) and PurePath(shard).name == shard for shard in listed.values()
     ):

@@ -113,7 +113,7 @@ def test_sharded_folder_and_filter():
     save_file({"stale": W}, "c.safetensors")
     write_index({"mlp.w": "a.safetensors", "q": "a.safetensors", "attn.w": "b.safetensors"})
     whole = report(".")
-    assert (whole["tensors"], whole["skipped"]) == (2, {"q": "already quantised (F8_E4M3)"})
+    assert (whole["tensors"], whole["skipped"]) == (2, {"q": "already quantised (float8_e4m3fn)"})
     assert report(".", "--tensors", "mlp*")["values"] == W.size
     assert "matches no whole name" in refusal(".", "--tensors", "mlp*", "--tensors", "head")
 

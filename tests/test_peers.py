@@ -94,21 +94,10 @@ NVFP4 = scaled("e2m1", 16, "e4m3")
 def test_mmasim(device, a, b, instruction):
     pytest.importorskip("mmasim", reason=NEEDS_PEERS)
     import torch
-    from mmasim.amd import sim as amd
-    from mmasim.nv_ptx import sim as nvidia
 
-    unit = {
-        "ada": lambda: nvidia.MMA("Ada Lovelace", instruction),
-        "hopper": lambda: nvidia.WGMMA("Hopper", instruction),
-        "gfx942": lambda: amd.MFMA("CDNA3", instruction),
-        "blackwell": lambda: nvidia.TCGen05MMABlockScale("Blackwell", f"m128n8{instruction}"),
-    }[device]()
+    from tests.hardware.mmasim import elements, unit_of
 
-    def elements(codes, spec, dtype):
-        if spec[0] == "e2m1":
-            codes = codes[:, ::2] << 4 | codes[:, 1::2]
-        return torch.from_numpy(codes.copy()).view(dtype)
-
+    unit = unit_of(device, instruction)
     rng = np.random.default_rng(0)
     for style in STYLES:
         case = random_case(rng, a, b, style, (24, 192, 16))

@@ -3,6 +3,8 @@
 Each step has three parts, in the narrowest type that serves: the products' largest exponents in
 int16; the products, aligned, cut and summed in int32; and the accumulator in float64, which holds
 every intermediate sum exactly and knows float32's subnormals as ordinary numbers.
+
+A step runs on JAX or on NumPy arrays. NumPy needs no compiling, so a search can try many models.
 """
 
 import functools
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from mxjax._hardware.model import EXACT_BITS, Cut, Input, Model
@@ -21,11 +24,7 @@ from mxjax.formats.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
 
-ROUND: dict[Cut, Callable[[Array], Array]] = {
-    "toward_zero": jnp.trunc,
-    "down": jnp.floor,
-    "nearest_even": jnp.rint,
-}
+ROUND: dict[Cut, str] = {"toward_zero": "trunc", "down": "floor", "nearest_even": "rint"}
 
 
 # Is shown each stage's name, and its numbers before and after they are cut. It returns the latter.
@@ -79,7 +78,7 @@ def plan(model: Model, a: Input, b: Input) -> Plan:
     spare = 31 - bits - above
     # A step with a single run would have its int32 loop merged into the slower float64 one.
     length = max(min(group, block // stride, step // 2, 8 if spare == 3 else LONGEST_RUN), 1)
-    dtype = jnp.int32 if spare >= length.bit_length() - 1 else jnp.float64
+    dtype = np.int32 if spare >= length.bit_length() - 1 else np.float64
     return Plan(step // group, group // length, length, dtype, exact_bits)
 
 
@@ -98,7 +97,7 @@ def _ungrouped(model: Model) -> bool:
     return model.products_per_group == 1 and model.group_bits is None
 
 
-def _slab(x: Operand, index: Array, model: Model, plan: Plan) -> Piece:
+def _slab(x: Piece, model: Model, plan: Plan) -> Piece:
     """One step of an operand, as `[batch, groups, runs, length, rows]`, with one scale a run."""
 
     def arrange(per_product: Array) -> Array:
@@ -107,45 +106,55 @@ def _slab(x: Operand, index: Array, model: Model, plan: Plan) -> Piece:
             per_product = per_product.reshape(batch, -1, plan.groups, rows).swapaxes(1, 2)
         return per_product.reshape(batch, plan.groups, plan.runs, plan.length, rows)
 
-    values, exponents, nominal = map(arrange, x.piece(index, model.products_per_step))
+    values, exponents, nominal = map(arrange, x)
     return materialize(Piece(values, exponents[..., :1, :], nominal))
+
+
+def _namespace(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else jnp
 
 
 def _outer(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     return function(a[..., :, None], b[..., None, :])
 
 
+def _round(x: Array, rounding: Cut) -> Array:
+    return getattr(_namespace(x), ROUND[rounding])(x)
+
+
 def _cut(x: Array, exponent: Array, rounding: Cut) -> Array:
     """`x` as a multiple of `2**exponent`."""
-    return ROUND[rounding](x * power_of_two(-exponent)) * power_of_two(exponent)
+    return _round(x * power_of_two(-exponent), rounding) * power_of_two(exponent)
 
 
 def _leading(x: Array) -> Array:
     """The exponent of the leading bit of a float64, but no lower than float32's lowest."""
-    return jnp.maximum((lax.bitcast_convert_type(x, jnp.int64) >> 52 & 0x7FF) - 1023, -126)
+    return _namespace(x).maximum((x.view(np.int64) >> 52 & 0x7FF) - 1023, -126)
 
 
 def _for_group(x: Piece, model: Model) -> Array:
     """The exponent that each element brings to its group."""
     if model.group_exponent == "largest":
         return x.nominal
-    return materialize(jnp.where(x.values == 0, x.nominal, x.exponents.astype(jnp.int16)))
+    xp = _namespace(x.values)
+    return materialize(xp.where(x.values == 0, x.nominal, x.exponents.astype(np.int16)))
 
 
 def _step(
     c: Array, a: Piece, b: Piece, model: Model, plan: Plan, watch: Watch = _unwatched
 ) -> Array:
     """Adds one step's products to finite accumulators. Arrays are `[batch, group, run, M, N]`."""
-    scales = _outer(jnp.add, a.exponents, b.exponents)[:, :, :, 0]
-    of_run = _outer(jnp.add, _for_group(a, model), _for_group(b, model)).max(3).astype(jnp.int32)
-    of_group = _over_axis(jnp.maximum, of_run, 2)
-    of_sum = _over_axis(jnp.maximum, of_group, 1)
+    xp = _namespace(c)
+    scales = _outer(xp.add, a.exponents, b.exponents)[:, :, :, 0]
+    of_run = _outer(xp.add, _for_group(a, model), _for_group(b, model)).max(3).astype(np.int32)
+    of_group = _over_axis(xp.maximum, of_run, 2)
+    of_sum = _over_axis(xp.maximum, of_group, 1)
     if model.min_exponent is not None:
-        of_sum = jnp.maximum(of_sum, model.min_exponent)
+        of_sum = xp.maximum(of_sum, model.min_exponent)
     c = c[:, None, None]
     if model.c_joins == "early":
-        of_c = jnp.where(c == 0, NO_EXPONENT, _leading(c)).astype(jnp.int32)
-        of_sum = materialize(jnp.maximum(of_sum, of_c))
+        of_c = xp.where(c == 0, NO_EXPONENT, _leading(c)).astype(np.int32)
+        of_sum = materialize(xp.maximum(of_sum, of_c))
 
     if plan.exact_bits is not None:
         unit, rounding = scales - plan.exact_bits, model.group_rounding
@@ -154,68 +163,89 @@ def _step(
     else:
         unit, rounding = of_sum - model.sum_bits, model.sum_rounding
     # Beyond these limits a product is far below one unit, or there is no product.
-    factor = power_of_two(jnp.clip(scales - unit, -70, 90))[:, :, :, None]
-    aligned = _outer(jnp.multiply, a.values, b.values) * factor
-    if rounding != "toward_zero" or plan.dtype != jnp.int32:
-        aligned = ROUND[rounding](aligned)
+    factor = power_of_two((scales - unit).clip(-70, 90))[:, :, :, None]
+    aligned = _outer(xp.multiply, a.values, b.values) * factor
+    if rounding != "toward_zero" or plan.dtype != np.int32:
+        aligned = _round(aligned, rounding)
     sums = aligned.astype(plan.dtype).sum(3, dtype=plan.dtype)
-    worth = power_of_two(unit.astype(jnp.int64))
+    worth = power_of_two(unit.astype(np.int64))
     if watch is not _unwatched:
         kept = aligned.astype(plan.dtype) * worth[:, :, :, None]
-        watch("product", _outer(jnp.multiply, a.exact(), b.exact()), kept)
+        watch("product", _outer(xp.multiply, a.exact(), b.exact()), kept)
 
-    groups = _over_axis(jnp.add, sums.astype(jnp.float64) * worth, 2)
-    exponent = of_sum.astype(jnp.int64)
+    groups = _over_axis(xp.add, sums.astype(np.float64) * worth, 2)
+    exponent = of_sum.astype(np.int64)
     if not _ungrouped(model):
         groups = watch("group", groups, _cut(groups, exponent - model.sum_bits, model.sum_rounding))
-    return _add_and_round(_over_axis(jnp.add, groups, 1), exponent, c, model, watch)[:, 0, 0]
+    return _add_and_round(_over_axis(xp.add, groups, 1), exponent, c, model, watch)[:, 0, 0]
 
 
-def _over_axis(function: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
-    """A short reduction, spelled out so that it joins the loop around it."""
+def _over_axis(function: Any, x: Array, axis: int) -> Array:
+    """A short reduction. For XLA it is spelled out, so that it joins the loop around it."""
+    if isinstance(x, np.ndarray):
+        return function.reduce(x, axis, keepdims=True)
     return functools.reduce(function, [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])])
 
 
 def _add_and_round(products: Array, exponent: Array, c: Array, model: Model, watch: Watch) -> Array:
+    xp = _namespace(c)
     if model.late_sum_bits is not None:
-        exponent = jnp.maximum(exponent, _leading(c))
+        exponent = xp.maximum(exponent, _leading(c))
         products = watch("sum", products, _cut(products, exponent - model.late_sum_bits, "down"))
     aligned = _cut(c, exponent - model.c_bits, model.c_rounding)
     if model.c_dropped_beyond is not None:
-        aligned = jnp.where(_leading(c) < exponent - model.c_dropped_beyond, 0, aligned)
+        aligned = xp.where(_leading(c) < exponent - model.c_dropped_beyond, 0, aligned)
     total = exact = products + watch("accumulator", c, aligned)
     if model.normalized_bits is not None:
         total = _cut(total, _leading(total) - model.normalized_bits, "down")
     total = _cut(total, _leading(total) - model.result_bits, model.result_rounding)
-    total = jnp.where(jnp.abs(total) < 2.0**128, total, total * jnp.inf)
-    return watch("total", exact, jnp.where(jnp.isfinite(c), total, c))
+    total = xp.where(abs(total) < 2.0**128, total, total * np.inf)
+    return watch("total", exact, xp.where(xp.isfinite(c), total, c))
+
+
+def _unusual(model: Model) -> int:
+    """The least nominal exponent at which a product may not be finite."""
+    return 127 if model.products_overflow else NOT_FINITE // 2
 
 
 def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     """Adds the products that are not finite, as IEEE 754 does."""
-    products = _outer(jnp.multiply, a.values, b.values)
+    xp = _namespace(c)
+    products = _outer(xp.multiply, a.values, b.values)
     if model.products_overflow:
-        nominal = _outer(jnp.add, a.nominal, b.nominal).astype(jnp.int32)
-        unscaled = nominal - _outer(jnp.add, a.exponents, b.exponents)
-        huge = nominal + (jnp.abs(products) >= power_of_two(jnp.maximum(unscaled, -99) + 1)) >= 128
-        products = jnp.where(huge & (products != 0), products * jnp.inf, products)
-    return c + jnp.where(jnp.isfinite(products), 0, products).sum((1, 2, 3)).astype(jnp.float64)
+        nominal = _outer(xp.add, a.nominal, b.nominal).astype(np.int32)
+        unscaled = nominal - _outer(xp.add, a.exponents, b.exponents)
+        huge = nominal + (abs(products) >= power_of_two(xp.maximum(unscaled, -99) + 1)) >= 128
+        products = xp.where(huge & (products != 0), products * np.inf, products)
+    return c + xp.where(xp.isfinite(products), 0, products).sum((1, 2, 3)).astype(np.float64)
 
 
 def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     """`c + a.T @ b` as `model` computes it, from and to float32 patterns. Zero results are +0."""
-    steps = plan(model, a.input, b.input)
+    steps, size = plan(model, a.input, b.input), model.products_per_step
 
     def step(index: Array, c: Array) -> Array:
-        x, y = _slab(a, index, model, steps), _slab(b, index, model, steps)
+        x, y = (_slab(operand.piece(index, size), model, steps) for operand in (a, b))
         reach = sum(largest(materialize(slab.nominal.max(3))) for slab in (x, y))
-        unusual = reach >= (127 if model.products_overflow else NOT_FINITE // 2)
-        c = lax.cond(unusual, lambda: _add_infinities(c, x, y, model), lambda: c)
+        c = lax.cond(reach >= _unusual(model), lambda: _add_infinities(c, x, y, model), lambda: c)
         return _step(c, x, y, model, steps)
 
     start = floats.signed_float64(floats.from_bits(c))
-    total = lax.fori_loop(0, a.pieces(model.products_per_step), step, start)
+    total = lax.fori_loop(0, a.pieces(size), step, start)
     return jnp.where(total == 0, 0, floats.signed_bits(total))
+
+
+@np.errstate(all="ignore")
+def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) -> np.ndarray:
+    """`accumulate` in NumPy, from float32 to uint32, for operands decoded in whole steps."""
+    size, total = model.products_per_step, c.astype(np.float64)
+    for k in range(0, a.values.shape[1], size):
+        x, y = (_slab(Piece(*(t[:, k : k + size] for t in p)), model, steps) for p in (a, b))
+        if (x.nominal.max(-1) + y.nominal.max(-1)).max() >= _unusual(model):
+            total = _add_infinities(total, x, y, model)
+        total = _step(total, x, y, model, steps)
+    bits = (total + 0.0).astype(np.float32).view(np.uint32)
+    return np.where(np.isnan(total), np.uint32(model.nan_bits), bits)
 
 
 def stages(
@@ -232,7 +262,7 @@ def stages(
     stride = steps.groups if model.interleaved_groups else 1
     order = sorted(range(size), key=lambda k: k % stride)
     for index in range(a.pieces(size)):
-        x, y = (_slab(operand, jnp.int32(index), model, steps) for operand in (a, b))
+        x, y = (_slab(operand.piece(index, size), model, steps) for operand in (a, b))
         total = _step(total, x, y, model, steps, watch)
         numbers = {"product": [index * size + k for k in order], "group": range(steps.groups)}
         while seen:

@@ -66,7 +66,7 @@ _blackwell_mxf4 = attested(
 )
 
 blackwell = attested(
-    "published", blackwell_f8f6f4.replace(name="blackwell", fp4_path=_blackwell_mxf4)
+    "published", blackwell_f8f6f4.replace(name="blackwell", paths=(_blackwell_mxf4,))
 )
 
 gfx942 = attested(

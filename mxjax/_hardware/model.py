@@ -10,6 +10,7 @@ Evidence = Literal["silicon", "published", "inferred"]
 Cut = Literal["toward_zero", "down", "nearest_even"]
 
 EXACT_BITS = 53  # Sums are whole numbers held in float64.
+_DESCRIPTIVE = ("name", "evidence", "inputs", "paths")
 
 
 class Input(NamedTuple):
@@ -62,7 +63,7 @@ class Model:
         products_overflow: Whether a product of 2^128 or more counts as an infinity.
         signed_scales: Whether bit 7 of an E4M3 scale is a sign; if not, it is ignored.
         nan_bits: The float32 pattern of every NaN result.
-        fp4_path: Another model, which takes over for the inputs that it lists.
+        paths: Other models, each of which takes over for the inputs that it lists.
     """
 
     name: str
@@ -88,7 +89,7 @@ class Model:
     products_overflow: bool = False
     signed_scales: bool = True
     nan_bits: int = 0x7FFFFFFF
-    fp4_path: "Model | None" = dataclasses.field(default=None, repr=False)
+    paths: tuple["Model", ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for stage in ("group", "sum", "c", "result"):
@@ -136,15 +137,15 @@ class Model:
 
     def can_multiply(self, a: Format, b: Format) -> bool:
         """Whether the unit has an instruction for these formats."""
-        return any((Input.of(a), Input.of(b)) in unit.inputs for unit in self._units)
+        return any((Input.of(a), Input.of(b)) in unit.inputs for unit in self.units)
 
     def path(self, a: Format, b: Format) -> "Model":
         """The model that multiplies these formats. If none does, the error lists what can."""
         left, right = Input.of(a), Input.of(b)
-        for unit in self._units:
+        for unit in self.units:
             if (left, right) in unit.inputs:
                 return unit
-        pairs = [pair for unit in self._units for pair in unit.inputs]
+        pairs = [pair for unit in self.units for pair in unit.inputs]
         partners = {str(second) for first, second in pairs if first == left}
         known = ", ".join(sorted(partners or {str(first) for first, _ in pairs}))
         raise ValueError(
@@ -153,8 +154,14 @@ class Model:
         )
 
     @property
-    def _units(self) -> list["Model"]:
-        return [self.fp4_path, self] if self.fp4_path else [self]
+    def units(self) -> tuple["Model", ...]:
+        """Its paths and itself, in the order in which they are offered a pair of formats."""
+        return (*self.paths, self)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The fields that steer the arithmetic."""
+        return {key: value for key, value in vars(self).items() if key not in _DESCRIPTIVE}
 
     def __str__(self) -> str:
         return f"{self.name} ({self.evidence})"

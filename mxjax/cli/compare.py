@@ -6,17 +6,20 @@ import dataclasses
 import fnmatch
 import json
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
 import typer
 
-from mxjax import hardware, sources
+from mxjax import checkpoint, hardware
 from mxjax._measures import tensors, units
 from mxjax._table import columns
-from mxjax.cli.output import fail, print_table, progress
+from mxjax.cli.output import fail, print_table, progress, reporting_errors
 from mxjax.formats import FORMATS, Format, as_format
+from mxjax.ops.array import MXArray
+from mxjax.ops.quantize import dequantize
 
 DEVICE_ROWS = 512
 
@@ -52,15 +55,10 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Measure the error of each format on your tensors, and of each device's arithmetic."""
-    try:
+    with reporting_errors():
         chosen = list(dict.fromkeys(map(as_format, formats or FORMATS)))
-    except ValueError as error:
-        fail(error)
-    try:
-        readers = _seeded() if source is None else sources.open_tensors(source)
-        report = _measure(_select(readers, patterns), chosen, axis, each_format=bool(formats))
-    except sources.SourceError as error:
-        fail(error)
+        found = _seeded() if source is None else checkpoint.load(source)
+        report = _measure(found, _select(found, patterns), chosen, axis, bool(formats))
     report = {"source": source, "seeded": source is None, "axis": axis} | report
     if as_json:  # JSON has no infinity, which is the SQNR of an exact format.
         print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
@@ -68,56 +66,63 @@ def compare(
         _print(report)
 
 
-def _seeded() -> sources.Readers:
+class Unusable(Exception):
+    """Why a tensor is skipped."""
+
+
+def _seeded() -> dict[str, np.ndarray]:
     rng, shape = np.random.default_rng(0), (512, 1024)
-    return {
-        "gaussian": lambda: rng.standard_normal(shape),
-        "heavy_tailed": lambda: rng.standard_t(4, shape),
-    }
+    return {"gaussian": rng.standard_normal(shape), "heavy_tailed": rng.standard_t(4, shape)}
 
 
-def _select(readers: sources.Readers, patterns: list[str] | None) -> sources.Readers:
+def _select(source: Mapping[str, Any], patterns: list[str] | None) -> list[str]:
     names: set[str] = set()
     for pattern in patterns or []:
-        if not (found := {n for n in readers if n == pattern or fnmatch.fnmatchcase(n, pattern)}):
-            examples = ", ".join(map(repr, list(readers)[:3]))
+        if not (found := {n for n in source if n == pattern or fnmatch.fnmatchcase(n, pattern)}):
+            examples = ", ".join(map(repr, list(source)[:3]))
             fail(
                 f"--tensors {pattern!r} matches no whole name. Use * freely; names are {examples}."
             )
         names |= found
-    return {name: read for name, read in readers.items() if not patterns or name in names}
+    return [name for name in source if not patterns or name in names]
 
 
-def _as_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
+def _as_rows(tensor: Any, axis: int) -> np.ndarray:
     """A tensor as float32 rows that run along `axis`."""
+    tensor = np.asarray(dequantize(tensor)) if isinstance(tensor, MXArray) else tensor
     if not jnp.issubdtype(tensor.dtype.newbyteorder("="), jnp.floating):
-        raise sources.UnsupportedTensor(f"not floating-point ({tensor.dtype})")
+        raise Unusable(f"not floating-point ({tensor.dtype})")
+    if tensor.itemsize == 1:
+        raise Unusable(f"already quantised ({tensor.dtype})")
     if tensor.size == 0 or not -tensor.ndim <= axis < tensor.ndim:
-        raise sources.UnsupportedTensor(f"no values along axis {axis}")
+        raise Unusable(f"no values along axis {axis}")
     with np.errstate(over="ignore"):
         rows = np.moveaxis(tensor, axis, -1).reshape(-1, tensor.shape[axis]).astype(np.float32)
     if not np.isfinite(rows).all():
-        raise sources.UnsupportedTensor("NaN, infinite or beyond float32")
+        raise Unusable("NaN, infinite or beyond float32")
     return rows
 
 
 def _measure(
-    readers: sources.Readers, formats: list[Format], axis: int, each_format: bool
+    source: Mapping[str, Any], names: list[str], formats: list[Format], axis: int, each_format: bool
 ) -> dict[str, Any]:
+    decoded: collections.Counter[str] = collections.Counter()
     totals = [tensors.QuantizationError()] * len(formats)
     skipped, samples = {}, collections.defaultdict(list)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One compiles while the other traces.
-        for name in progress(list(readers), "Quantising"):
+        for name in progress(names, "Quantising"):
             try:
-                rows = _as_rows(readers[name](), axis)
-            except sources.UnsupportedTensor as reason:
+                rows = _as_rows(tensor := source[name], axis)
+            except Unusable as reason:
                 skipped[name] = str(reason)
                 continue
+            if isinstance(tensor, MXArray):
+                decoded[tensor.format.name] += 1
             errors = pool.map(
                 tensors.quantization_error, [jnp.asarray(rows)] * len(formats), formats
             )
             totals = [total + error for total, error in zip(totals, errors, strict=True)]
-            stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(readers)))
+            stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(names)))
             sample = rows[::stride, : tensors.PROBE_SIZE]
             samples[sample.shape[1]].append(sample.copy())
         if not samples:
@@ -132,7 +137,8 @@ def _measure(
         ]
         devices = [error for job in progress(jobs, "Multiplying") for error in job.result()]
     return {
-        "tensors": len(readers) - len(skipped),
+        "tensors": len(names) - len(skipped),
+        "decoded": dict(decoded),
         "values": int(totals[0].values),
         "skipped": skipped,
         "formats": [
@@ -160,6 +166,8 @@ def _print(report: dict[str, Any]) -> None:
         origin = "No SOURCE given, so these are seeded Gaussian and heavy-tailed tensors"
     print(f"{origin}.\nTensors: {report['tensors']:,}. Values: {report['values']:,}. ", end="")
     print(f"Blocks run along axis {report['axis']}.")
+    for format, count in report["decoded"].items():
+        print(f"{count} were stored as {format}: their decoded values count as the originals.")
     for reason in sorted(set(report["skipped"].values())):
         first, *others = (name for name, why in report["skipped"].items() if why == reason)
         print(f"Skipped {first!r}{f' and {len(others)} more' if others else ''}: {reason}.")

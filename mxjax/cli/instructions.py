@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mxjax._choices import check_choice
-from mxjax.cli.output import fail, print_table
+from mxjax.cli.output import print_table, reporting_errors
 from mxjax.isa import INSTRUCTIONS, Layout
 from mxjax.isa.matrix import MatrixInstruction
 
@@ -26,13 +26,11 @@ def layout(
     """Show which lane holds which entries of a matrix instruction's operands."""
     name = instruction.lower().removeprefix("v_")
     a, b = (int(text) if text and text.isdecimal() else text for text in (a_format, b_format))
-    try:
+    with reporting_errors():
         check_choice("matrix instruction", name, MATRIX_INSTRUCTIONS)
         op = MATRIX_INSTRUCTIONS[name]
         layouts = op.layouts(a, b, a_sel, b_sel)
         location = find and layouts.locate(find[0].lower(), *find[1:])
-    except ValueError as error:
-        fail(error)
     print(f"{op.target} {name} ({op.evidence}). {op.basis.source}")
     if find:
         print(f"{find[0]}[{find[1]}, {find[2]}]: {location}")

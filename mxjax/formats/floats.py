@@ -58,8 +58,8 @@ def bits_of(value: float) -> int:
 def power_of_two(exponent: Array) -> Array:
     """`2**exponent`: float32 from int32, float64 from int64. The result must be normal."""
     if exponent.dtype == jnp.int64:
-        return lax.bitcast_convert_type(exponent + 1023 << 52, jnp.float64)
-    return from_bits(exponent + 127 << 23)
+        return (exponent + 1023 << 52).view(jnp.float64)
+    return (exponent + 127 << 23).view(jnp.float32)
 
 
 def unsigned_min(a: Array, b: ArrayLike) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from typing import Any
 
 from mxjax._choices import check_choice, name_of
 from mxjax.formats.element import E8M0, ELEMENTS, SCALES, Element
@@ -142,3 +143,9 @@ def as_format(format: Format | str) -> Format:
         return format
     check_choice("format", format, _NAMES)
     return _NAMES[format]
+
+
+def format_from_fields(fields: dict[str, Any]) -> Format:
+    """Undoes `dataclasses.asdict`."""
+    elements = {key: fields[key] and Element(**fields[key]) for key in ("element", "scale")}
+    return Format(**fields | elements)

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
@@ -14,6 +15,8 @@ def materialize(x: Tree) -> Tree:
 
     An optimization barrier is not enough: jaxlib 0.10 removes those before it merges loops.
     """
+    if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(x)):
+        return x
 
     def on_cpu(x: Tree) -> Tree:
         # XLA cannot tell that this loop never runs, and a loop needs no copy of its state.

@@ -3,6 +3,7 @@
 from mxjax.nnx.freezing import Packed, freeze
 from mxjax.nnx.layers import Conv, Einsum, Linear, LinearGeneral, MultiHeadAttention
 from mxjax.nnx.surgery import Report, convert, revert
+from mxjax.nnx.weights import load_weights, weights
 
 __all__ = [
     "Conv",
@@ -14,5 +15,7 @@ __all__ = [
     "Report",
     "convert",
     "freeze",
+    "load_weights",
     "revert",
+    "weights",
 ]

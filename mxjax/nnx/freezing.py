@@ -55,16 +55,27 @@ def freeze(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
             "model with one that does, such as recipes.qat('mxfp4')."
         )
     wanted = assign(Recipe(), exclude, list(layers), [path for path, _, _ in found])
-    packed = {path: _pack(path, *layers[path]) for path in layers if wanted[path]}
-    for path, (matrices, promote) in packed.items():
-        layer = layers[path][0]
-        layer.kernel, layer.promote_dtype = Packed(matrices), promote
-        if getattr(layer, "mask", None) is not None:
-            layer.mask = None
+    packed = {path: pack(path, *layers[path]) for path in layers if wanted[path]}
+    for path, matrices in packed.items():
+        install(layers[path][0], matrices)
     return list(packed)
 
 
-def _pack(path: str, layer: Any, forward: Matmul) -> tuple[MXArray, "_Promote"]:
+def install(layer: Any, matrices: MXArray) -> None:
+    """Makes `matrices` a layer's weights."""
+    if not is_frozen(layer):
+        kind, kernel = kind_of(layer), layer.kernel.get_value()
+        assert kind is not None
+        shape = kernel.shape[len(stack_shape(layer)) :]
+        _, *axes = kind.arrange(layer, dot.Frozen(None, shape, None, None))  # type: ignore[arg-type]
+        layer.promote_dtype = _Promote(layer.promote_dtype, shape, kernel.dtype, tuple(axes))
+    layer.kernel = Packed(matrices)
+    if getattr(layer, "mask", None) is not None:
+        layer.mask = None
+
+
+def pack(path: str, layer: Any, forward: Matmul) -> MXArray:
+    """A layer's weights as `forward` quantises them."""
     kind, kernel = kind_of(layer), layer.kernel[...]
     assert kind is not None
     if any(part and part.stochastic for part in (forward.rhs, forward.transform)):
@@ -73,18 +84,15 @@ def _pack(path: str, layer: Any, forward: Matmul) -> tuple[MXArray, "_Promote"]:
             "weights give its outputs. Convert to a recipe that rounds them to nearest."
         )
 
-    def pack(kernel: Array, mask: Array | None) -> MXArray:
+    def one(kernel: Array, mask: Array | None) -> MXArray:
         kernel = kernel if mask is None else kernel * mask
         return dot.freeze(*kind.arrange(layer, kernel.astype(layer.dtype or kernel.dtype)), forward)
 
-    function: Callable[..., MXArray] = pack
-    mask, stack = getattr(layer, "mask", None), stack_shape(layer)
-    for _ in stack:
+    function: Callable[..., MXArray] = one
+    for _ in stack_shape(layer):
         function = jax.vmap(function)
-    mask = None if mask is None else jnp.broadcast_to(mask, kernel.shape)
-    shape = kernel.shape[len(stack) :]
-    _, *axes = kind.arrange(layer, dot.Frozen(None, shape, None, None))  # type: ignore[arg-type]
-    return function(kernel, mask), _Promote(layer.promote_dtype, shape, kernel.dtype, tuple(axes))
+    mask = getattr(layer, "mask", None)
+    return function(kernel, None if mask is None else jnp.broadcast_to(mask, kernel.shape))
 
 
 @dataclasses.dataclass(frozen=True)

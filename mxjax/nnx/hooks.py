@@ -106,7 +106,7 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
     """The leading axes of layers that `nnx.vmap` has stacked."""
     if (kind := kind_of(layer)) is None:
         return stack_shape(layer.query)
-    kernel = layer.kernel[...]
+    kernel = layer.kernel.get_value()
     if isinstance(kernel, MXArray):
         return kernel.shape[: -2 - len(layer.promote_dtype.axes[1])]
     shape = kernel.shape

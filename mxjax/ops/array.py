@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 
 from mxjax.formats import Element, Format, as_format, packing
 from mxjax.formats.element import ML_DTYPES
-from mxjax.ops.blocks import Blocks, checked_axis
+from mxjax.formats.format import format_from_fields
+from mxjax.ops.blocks import Blocks, align_leading, checked_axis
 
 _STATIC = {"static": True}
 
@@ -110,6 +111,17 @@ class MXArray:
     def codes(self) -> Array:
         """One uint8 code per element."""
         return _codes_jitted(self)
+
+    @property
+    def mT(self) -> "MXArray":
+        """The array with its last two axes swapped, still packed."""
+        if self.ndim < 2:
+            raise ValueError(f"{self} has no two axes to swap.")
+        scale, axis = self.tensor_scale, {-1: -2, -2: -1}.get(self.axis, self.axis)
+        if scale is not None and scale.ndim > self.ndim - 2:
+            scale = align_leading(scale, self.ndim).mT
+        scales = None if self.scales is None else self.scales.mT
+        return MXArray(self.data.mT, scales, scale, self.format, axis, self.length)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -235,8 +247,7 @@ def _view_as_codes(what: str, values: Any, element: Element) -> Any:
 
 def _from_json(text: bytes) -> tuple[Format, int, int]:
     fields, axis, length = json.loads(text)
-    elements = {key: fields[key] and Element(**fields[key]) for key in ("element", "scale")}
-    return Format(**fields | elements), axis, length
+    return format_from_fields(fields), axis, length
 
 
 _to_json = functools.partial(json.dumps, default=dataclasses.asdict)

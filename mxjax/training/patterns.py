@@ -9,6 +9,11 @@ Recipes = Recipe | Mapping[str, Recipe | None]
 Patterns = str | Iterable[str]
 
 
+def as_patterns(patterns: Patterns) -> list[str]:
+    """One pattern or several, as a list."""
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
 def matches(pattern: str, path: str) -> bool:
     """Whether a glob covers a run of whole names in a path. Dots and slashes separate them."""
     return fnmatch.fnmatchcase(f".{path}.".replace("/", "."), f"*.{pattern}.*".replace("/", "."))
@@ -27,7 +32,7 @@ def assign(
     """
     given = recipes if isinstance(recipes, Mapping) else {"*": checked_recipe(recipes)}
     rules: list[tuple[str, Recipe | None]] = [
-        *((pattern, None) for pattern in ([exclude] if isinstance(exclude, str) else exclude)),
+        *((pattern, None) for pattern in as_patterns(exclude)),
         *((pattern, recipe and checked_recipe(recipe)) for pattern, recipe in given.items()),
     ]
     winners = {

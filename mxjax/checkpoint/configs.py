@@ -1,0 +1,182 @@
+"""What a checkpoint's configuration says of its layout, and what `save` writes there."""
+
+import fnmatch
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mxjax._choices import name_of
+from mxjax.checkpoint.layouts import (
+    COMPRESSED,
+    COMPRESSED_NAMES,
+    GPT_OSS,
+    LAYOUTS,
+    MODELOPT,
+    QUARK,
+    Layout,
+)
+from mxjax.formats import FORMATS
+from mxjax.sources import SourceError, read_json
+
+Config = Mapping[str, Any]
+Formats = Callable[[str], Collection[str]]  # The formats that a module of this name may have.
+
+MODELOPT_FORMATS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "MXFP8": "mxfp8_e4m3"}
+QUARK_FORMATS = {"fp4": "mxfp4", "fp6_e2m3": "mxfp6_e2m3", "fp6_e3m2": "mxfp6_e3m2"}
+# Algorithms whose whole effect is in the stored weights.
+QUARK_FOLDED = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
+# An output layer that is tied to the embedding has no tensor of its own. Most are "lm_head".
+TIED_HEADS = {
+    "bert": "cls.predictions.decoder",
+    "distilbert": "vocab_projector",
+    "roberta": "lm_head.decoder",
+    "xlm-roberta": "lm_head.decoder",
+    "whisper": "proj_out",
+}
+
+
+def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout]]:
+    """For a module's name, the layouts that the configuration leaves possible."""
+    older = read_json(folder / "hf_quant_config.json")
+    try:
+        settings = (config | config.get("text_config", {})).get("quantization_config")  # type: ignore[operator]
+        if older and (not settings or settings.get("quant_method", "modelopt") == "modelopt"):
+            settings = older["quantization"] | {"quant_method": "modelopt"}
+        if not settings:
+            return lambda module: list(LAYOUTS)
+        if (method := settings.get("quant_method")) not in _READERS:
+            _refuse(f"quant_method {method!r}")
+        maker, reader = _READERS[method]
+        formats = reader(settings)
+    except (TypeError, LookupError, AttributeError) as error:
+        raise SourceError(
+            f"The quantisation settings in {str(folder)!r} are malformed ({error!r}). Download "
+            "the checkpoint's configuration again."
+        ) from error
+    own = [layout for layout in LAYOUTS if layout.maker == maker]
+    return lambda module: [layout for layout in own if layout.format_name in formats(module)]
+
+
+def _refuse(what: str) -> NoReturn:
+    known = ", ".join(dict.fromkeys(map(str, LAYOUTS)))
+    raise SourceError(f"mxjax cannot apply {what}. Use a checkpoint in one of: {known}.")
+
+
+def _compressed(settings: Config) -> Formats:
+    if settings.get("transform_config"):
+        _refuse(f"{COMPRESSED} with a transform_config")
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        _refuse(f"{COMPRESSED} with {sparsity} sparsity")
+    groups = [g for g in settings.get("config_groups", {}).values() if isinstance(g, dict)]
+    formats = {name_of(group.get("format"), COMPRESSED_NAMES) for group in (settings, *groups)}
+    for weights in (group["weights"] for group in groups if group.get("weights")):
+        found = [name for name in COMPRESSED_NAMES if _agrees(weights, _arguments(name))]
+        if not found:
+            shown = {
+                key: weights.get(key) for key in ("type", "num_bits", "group_size", "symmetric")
+            }
+            _refuse(f"{COMPRESSED} {settings.get('format')!r} with weights {shown}")
+        formats.update(found)
+    return lambda module: [name for name in formats if name]
+
+
+def _agrees(weights: Config, ours: Config) -> bool:
+    keys = ("type", "num_bits", "group_size", "symmetric")
+    return all(weights.get(key, True) == ours[key] for key in keys)
+
+
+def _modelopt(settings: Config) -> Formats:
+    algorithms = [settings["quant_algo"]]
+    if algorithms == ["MIXED_PRECISION"]:
+        algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
+    for algorithm in set(algorithms) - {*MODELOPT_FORMATS, None}:
+        _refuse(f"{MODELOPT} {algorithm}")
+    formats = {MODELOPT_FORMATS[algorithm] for algorithm in algorithms if algorithm}
+    return lambda module: formats
+
+
+def _quark(settings: Config) -> Formats:
+    def formats(layer: Config) -> list[str]:
+        if not (weight := layer.get("weight")):
+            return []
+        if isinstance(weight, list):
+            _refuse(f"{QUARK} with {len(weight)} stages of scales")
+        keys = ("dtype", "group_size", "scale_format", "ch_axis")
+        dtype, *rest = (weight.get(key) for key in keys)
+        if dtype not in QUARK_FORMATS or rest[0] != 32 or rest[1:] not in _QUARK_SCALES:
+            _refuse(f"{QUARK} with weights { ({key: weight.get(key) for key in keys}) }")
+        return [QUARK_FORMATS[dtype]]
+
+    for algorithm in settings.get("algo_config") or []:
+        if algorithm["name"] not in QUARK_FOLDED:
+            _refuse(f"{QUARK} with the algorithm {algorithm['name']!r}")
+    by_name = {key: formats(x) for key, x in (settings.get("layer_quant_config") or {}).items()}
+    # Tensors do not tell a layer's type, so any of those settings may be the one.
+    others = [
+        settings["global_quant_config"],
+        *(settings.get("layer_type_quant_config") or {}).values(),
+    ]
+    default = [name for layer in others for name in formats(layer)]
+    return lambda module: next(
+        (by_name[p] for p in by_name if fnmatch.fnmatchcase(module, p)), default
+    )
+
+
+_QUARK_SCALES = [[scale, axis] for scale in ("e8m0", None) for axis in (-1, 1, None)]
+
+_READERS: dict[str, tuple[str, Callable[[Config], Formats]]] = {
+    "mxfp4": (GPT_OSS, lambda settings: lambda module: ["mxfp4"]),
+    "compressed-tensors": (COMPRESSED, _compressed),
+    "modelopt": (MODELOPT, _modelopt),
+    "quark": (QUARK, _quark),
+}
+
+
+def _arguments(name: str) -> dict[str, Any]:
+    format = FORMATS[name]
+    return {
+        "type": "float",
+        "num_bits": format.element.bits,
+        "group_size": format.block,
+        "symmetric": True,
+        "dynamic": False,
+        "strategy": "tensor_group" if format.tensor_scale else "group",
+        "scale_dtype": "torch.uint8" if format.power_of_two else "torch.float8_e4m3fn",
+    }
+
+
+def compressed_config(
+    model: Config, formats: Mapping[str, str], others: Collection[str], activations: bool
+) -> Config:
+    """The `quantization_config` for modules in these formats, beside `others` that are not."""
+    used = sorted(set(formats.values()))
+    # Servers expect the class as the target; only names can tell formats or embeddings apart.
+    by_class = len(used) == 1 and not any(is_embedding(module) for module in formats)
+
+    def group(name: str) -> Config:
+        dynamic = {"dynamic": "local" if FORMATS[name].tensor_scale else True}
+        return {
+            "targets": ["Linear"] if by_class else [m for m in formats if formats[m] == name],
+            "format": COMPRESSED_NAMES[name],
+            "weights": _arguments(name),
+            "input_activations": _arguments(name) | dynamic if activations else None,
+            "output_activations": None,
+        }
+
+    return {
+        "quant_method": "compressed-tensors",
+        "format": COMPRESSED_NAMES[used[0]] if len(used) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{i}": group(name) for i, name in enumerate(used)},
+        "ignore": sorted(
+            {*others, TIED_HEADS.get(model.get("model_type", ""), "lm_head")} - set(formats)
+        ),
+        "kv_cache_scheme": None,
+    }
+
+
+def is_embedding(module: str) -> bool:
+    """Whether a module's name is one that embedding tables usually have."""
+    last = module.rpartition(".")[2]
+    tables = ("wte", "wpe", "shared", "relative_attention_bias", "token_emb", "pos_emb")
+    return "embed" in last or last in tables

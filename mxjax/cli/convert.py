@@ -1,0 +1,46 @@
+"""`mxjax convert`: a model's checkpoint in a microscaled format."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mxjax import checkpoint
+from mxjax.cli.output import progress, reporting_errors
+from mxjax.ops.quantizer import Quantizer
+
+Patterns = list[str] | None
+
+
+def convert(
+    source: Annotated[
+        str,
+        typer.Argument(help="A model folder, a .safetensors file, or a Hub model as owner/name."),
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    format: Annotated[str, typer.Option(help="Such as nvfp4, mxfp4 or mxfp8.")],
+    scale_rule: Annotated[str | None, typer.Option(help="Such as rceil or search.")] = None,
+    exclude: Annotated[
+        Patterns, typer.Option(help="More layers to keep, such as layers.0; repeatable.")
+    ] = None,
+    include: Annotated[
+        Patterns, typer.Option(help="Layers to quantise although kept by default; repeatable.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")
+    ] = False,
+) -> None:
+    """Quantise a model's linear weights. Embeddings, the output head and routers are kept."""
+    rule: Any = scale_rule
+    with reporting_errors():
+        report = checkpoint.convert(
+            source,
+            destination,
+            Quantizer(format, rule),
+            exclude=exclude or (),
+            include=include or (),
+            overwrite=overwrite,
+            progress=functools.partial(progress, description="Quantising"),
+        )
+    print(report)

@@ -1,0 +1,154 @@
+"""The files that go to a GPU, and the one that comes back.
+
+Both are zip archives of a `manifest.json` and, for job `i`, raw little-endian buffers `i/NAME`.
+"""
+
+import dataclasses
+import json
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxjax._choices import check_choice
+from mxjax._files import PathLike, new_file_or_folder
+from mxjax._hardware.devices import MODELS
+from mxjax._hardware.files import check_version
+from mxjax._hardware.model import Model
+from mxjax.probe import questions
+from mxjax.probe.conversions import Comparison, Convert
+from mxjax.probe.jobs import Dot
+from mxjax.probe.rows import Form, Rows
+from mxjax.probe.targets import TARGETS, Job
+
+VERSION = 1
+ROWS, LEADING_ROWS, MOST_ROWS = 2048, 1 << 15, 1 << 16
+LARGEST_BUFFER = 1 << 26
+
+
+def make(target: str, folder: PathLike, *, rows: int = ROWS, seed: int = 0) -> Path:
+    """Writes `inputs.zip` and the runner, `run.py`, into a new folder.
+
+    Args:
+        target: `"gfx950"`, `"gfx1250"`, `"gfx942"`, `"hopper"`, `"ada"` or `"blackwell"`.
+        folder: A folder that is empty or does not exist yet.
+        rows: Dot products for each instruction and pair of formats: a multiple of 256 up to 65,536.
+            A few leading forms, which the fit rests on, get at least 32,768.
+        seed: Seeds the rows.
+    """
+    check_choice("target", target := target.lower(), TARGETS)
+    if rows not in range(256, MOST_ROWS + 1, 256) or seed < 0:
+        raise ValueError(
+            f"rows must be a multiple of 256 up to {MOST_ROWS}, and seed not negative; got {rows} "
+            f"and {seed}."
+        )
+    jobs, leading = list[dict[str, Any]](), leaders(TARGETS[target].jobs())
+    with new_file_or_folder(folder, overwrite=False) as new:
+        new.mkdir()
+        shutil.copyfile(Path(__file__).with_name("runner.py"), new / "run.py")
+        with zipfile.ZipFile(
+            new / "inputs.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1
+        ) as file:
+            for i, job in enumerate(TARGETS[target].jobs()):
+                rng = np.random.default_rng([seed, i])
+                if isinstance(job, Convert):
+                    launch, buffers = job.pack(rng)
+                else:
+                    count = max(rows, LEADING_ROWS) if job in leading else rows
+                    near = unit_for(MODELS[target], job.form)
+                    launch, buffers = job.pack(questions.draw(job.form, count, rng, near))
+                for name, buffer in buffers.items():
+                    file.writestr(f"{i}/{name}", buffer.tobytes())
+                jobs.append({"name": job.name, "buffers": list(buffers), **launch})
+            manifest = {"format": "mxjax probe inputs", "version": VERSION, "target": target}
+            manifest |= {"architectures": TARGETS[target].architectures, "seed": seed, "jobs": jobs}
+            file.writestr("manifest.json", json.dumps(manifest, indent=1))
+    return Path(folder)
+
+
+def leaders(jobs: Iterable[Job]) -> list[Dot]:
+    """The first form, and the first of each kind that is likely to take a path of its own."""
+    kinds: dict[Any, Dot] = {}
+    for job in jobs:
+        if isinstance(job, Dot):
+            a, b, _ = job.form
+            kinds.setdefault(a if a.scale and a.element.bits == b.element.bits == 4 else None, job)
+    return list(kinds.values())
+
+
+def unit_for(model: Model, form: Form) -> Model:
+    """The path of `model` that lists a form's formats, or else its main one."""
+    return next((unit for unit in model.paths if form[:2] in unit.inputs), model)
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    """What a runner recorded.
+
+    Attributes:
+        device: Its name, architecture and software, and whether it was simulated.
+        refused: Why the runner left a job out, by name.
+    """
+
+    target: str
+    device: dict[str, Any]
+    dots: dict[Dot, Rows]
+    conversions: list[Comparison]
+    refused: dict[str, str]
+
+    @property
+    def from_silicon(self) -> bool:
+        return self.device["simulated"] is False
+
+    def __str__(self) -> str:
+        software = ", ".join(f"{name} {v}" for name, v in self.device["software"].items())
+        origin = "" if self.from_silicon else "simulated "
+        return f"{self.target}, captured on {origin}{self.device['name']!r} with {software!r}."
+
+
+def read(path: PathLike) -> Capture:
+    """Opens a capture, and compares its conversions with `mxjax.isa`."""
+    with Path(path).expanduser().open("rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as file:
+                return _read(file)
+        except (
+            ValueError, TypeError, LookupError, AttributeError, EOFError, RuntimeError, OSError,
+            zipfile.BadZipFile, zlib.error,
+        ) as error:  # fmt: skip
+            raise ValueError(
+                f"{str(path)!r} is not a whole capture: {str(error).strip('.')}. Give the "
+                "capture.zip that run.py wrote on the GPU, or copy it again."
+            ) from error
+
+
+def _read(file: zipfile.ZipFile) -> Capture:
+    if any(member.file_size > LARGEST_BUFFER for member in file.infolist()):
+        raise ValueError(f"a member is over {LARGEST_BUFFER >> 20} MiB")
+    manifest = json.loads(file.read("manifest.json"))
+    check_version(manifest, "mxjax capture", VERSION)
+    target, device = manifest["target"], manifest["device"]
+    check_choice("target", target, TARGETS)
+    if device["architecture"] not in TARGETS[target].architectures:
+        raise ValueError(f"it is for {target}, but was run on {device['architecture']!r}")
+    capture = Capture(target, device, {}, [], dict(manifest["refused"]))
+    str(capture)  # Fails here if the device is not described in full.
+    known = {job.name: job for job in TARGETS[target].jobs()}
+    for i, entry in enumerate(manifest["jobs"]):
+        if (job := known.pop(entry["name"], None)) is None:
+            raise ValueError(f"{entry['name']!r} is repeated, or is no job for {target}")
+        if job.name in capture.refused:
+            continue
+        names = {*entry["buffers"], "result"}
+        buffers = {name: np.frombuffer(file.read(f"{i}/{name}"), np.uint8) for name in names}
+        if isinstance(job, Convert):
+            capture.conversions.append(job.compare(buffers))
+        elif len(rows := job.unpack(buffers)) < 256:
+            raise ValueError(f"{job.name!r} has too few rows")
+        else:
+            capture.dots[job] = rows
+    return capture

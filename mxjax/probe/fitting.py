@@ -1,0 +1,203 @@
+"""From a black box or a capture to a verified model."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from mxjax._files import PathLike
+from mxjax._hardware.devices import MODELS, as_model
+from mxjax._hardware.model import Input, Model, attested
+from mxjax.formats import ELEMENTS, Format, as_format
+from mxjax.probe import capture, questions, search
+from mxjax.probe.jobs import Dot
+from mxjax.probe.report import Outcome, Report, verdicts
+from mxjax.probe.rows import Form, Rows
+from mxjax.probe.search import Point
+
+FIRST_ROWS, FRESH_ROWS, ROUNDS = 1 << 13, 1 << 16, 12
+DEEPEST = 256
+FAILURES = 3  # A search that fails is slow, so a fit gives up after this many.
+
+
+class Unexplained(ValueError):
+    """No parameters were found that explain a black box."""
+
+
+def identify(
+    fn: Callable[..., Any], *, a_format: Format | str, b_format: Format | str, k: int, seed: int = 0
+) -> Model:
+    """The model of a black box that computes rows of dot products.
+
+    It is returned once it has matched 65,536 fresh rows in every bit. It multiplies the given
+    formats only, and its evidence is `"inferred"`.
+
+    Args:
+        fn: Maps `(a_codes, b_codes, c)` to `d`. Codes are uint8 `[rows, k]`, and `c` and `d` are
+            float32 `[rows]`, all in NumPy. For each format with block scales, their uint8 codes
+            `[rows, k / block]` follow as one more argument.
+        a_format: A `Format`, its name, or an element's name for no scales. A tensor scale is
+            applied after the unit, and so is left out.
+        b_format: Likewise.
+        k: The depth of `fn`, up to 256.
+        seed: Seeds the rows.
+
+    Raises:
+        Unexplained: If no model matches. The message shows the smallest rows that disagree.
+    """
+    form, rng = _checked_form(a_format, b_format, k), np.random.default_rng(seed)
+
+    def ask(count: int, near: Model) -> Rows:
+        rows = questions.draw(form, count, rng, near)
+        scales = (x for x in (rows.scale_a, rows.scale_b) if x.size)
+        d = np.asarray(fn(*map(np.copy, (rows.a, rows.b, rows.c, *scales))))
+        if (d.dtype, d.shape) != (np.float32, (count,)):
+            raise TypeError(f"fn must return float32 of shape ({count},); got {d.dtype} {d.shape}.")
+        return dataclasses.replace(rows, d=d.copy().view(np.uint32))
+
+    rows = ask(FIRST_ROWS, MODELS["gfx950"])
+    starts = [search.as_point(unit) for model in MODELS.values() for unit in model.units]
+    for _ in range(ROUNDS):
+        model = search.as_model(point := search.fit([rows], starts))
+        if not search.explains(point, [rows]):
+            break
+        fresh = ask(FRESH_ROWS, model)
+        if not (missed := fresh.wrong(model)).any():
+            return model.replace(name="identified", inputs=frozenset([form[:2]]))
+        rows, starts = Rows.join([rows, fresh[missed]]), [point]
+    raise Unexplained(
+        f"No parameters explain this black box. The best that were found get "
+        f"{rows.wrong(model).sum()} of {len(rows)} rows wrong. The smallest:\n"
+        + "\n".join(rows.smallest_disagreements(model))
+    )
+
+
+def _checked_form(a_format: Format | str, b_format: Format | str, k: int) -> Form:
+    a, b = (
+        Input(ELEMENTS[x]) if isinstance(x, str) and x in ELEMENTS else Input.of(as_format(x))
+        for x in (a_format, b_format)
+    )
+    small, large = sorted(side.block or 1 for side in (a, b))
+    if k not in range(2, DEEPEST + 1) or k % large or large % small:
+        raise ValueError(
+            f"k must be from 2 to {DEEPEST} and hold whole blocks, and one format's block must "
+            f"divide the other's; got k={k!r} for {a} and {b}."
+        )
+    MODELS["gfx950"].replace(inputs=frozenset([(a, b)]))  # Refuses elements that no model takes.
+    return Form(a, b, int(k))
+
+
+def check(path: PathLike, hardware: Model | str | None = None) -> Report:
+    """Compares every row of a capture with a model: by default, the built-in one of its target."""
+    recorded = capture.read(path)
+    model = as_model(hardware or recorded.target, "check")
+    listed = {(a.element, b.element) for unit in model.units for a, b in unit.inputs}
+    pairs = {pair for unit in model.units for pair in unit.inputs}
+    # Instructions also take FP6 and FP4 without scales, which no tensor format does.
+    outcomes = [
+        Outcome.of(job, rows, capture.unit_for(model, job.form))
+        for job, rows in recorded.dots.items()
+        if job.form[:2] in pairs
+        or not job.form.a.scale
+        and (job.form.a.element, job.form.b.element) in listed
+    ]
+    if recorded.dots and not outcomes:
+        raise ValueError(f"{model} multiplies none of the formats in a {recorded.target} capture.")
+    return Report(recorded, outcomes, model)
+
+
+@dataclasses.dataclass
+class _Unit:
+    """Parameters, the rows that they were fitted to, and the built-in unit that they replace."""
+
+    point: Point
+    sets: dict[Dot, Rows]
+    prior: Model
+
+
+def fit(path: PathLike, instructions: str = "*") -> Report:
+    """Infers a model from some of a capture's rows, and verifies it on the others.
+
+    The report's `model` multiplies only the pairs of formats for which every held-out bit of every
+    instruction matches. It is `"silicon"` if the capture is from a device, and `None` if there is
+    no such pair.
+
+    Args:
+        path: The capture.
+        instructions: A glob, to fit only some instructions if they differ from each other.
+    """
+    recorded = capture.read(path)
+    dots = {j: r for j, r in recorded.dots.items() if fnmatch.fnmatch(j.instruction, instructions)}
+    if not dots:
+        names = ", ".join(dict.fromkeys(job.instruction for job in recorded.dots))
+        raise ValueError(f"{instructions!r} matches no matrix instruction. There are: {names}.")
+    # Beside the leading forms, a few rows of each keep the search quick.
+    used = {job: min(len(dots[job]) * 3 // 4, 24_576) for job in capture.leaders(dots)}
+    used |= {job: min(len(rows) // 2, 1024) for job, rows in dots.items() if job not in used}
+    units, unexplained = _units({job: dots[job][:n] for job, n in used.items()}, recorded.target)
+
+    models = [search.as_model(unit.point) for unit in units]
+    chosen = {job: model for unit, model in zip(units, models, strict=True) for job in unit.sets}
+    outcomes = [
+        Outcome.of(job, rows[used[job] :], chosen[job])
+        if job in chosen
+        else Outcome.of(job, rows, search.as_model(unexplained[job]))
+        for job, rows in dots.items()
+    ]
+    # A model knows formats, not instructions, so one unit must serve all that take a pair.
+    owner = {job.form[:2]: chosen.get(job) for job in reversed(dots)}
+    failed = {
+        job.form[:2]
+        for job, outcome in zip(dots, outcomes, strict=True)
+        if outcome.wrong
+        or (unit := owner[job.form[:2]]) is None
+        or unit != chosen[job]
+        and not search.explains(search.as_point(unit), [dots[job]])
+    }
+    verified = [(m, {p for p in owner if owner[p] == m} - failed) for m in models]
+    tables = [verdicts(unit.point, unit.prior, list(unit.sets.values())) for unit in units]
+    return Report(recorded, outcomes, _assembled(verified, recorded), tables, len(failed))
+
+
+def _units(sets: dict[Dot, Rows], target: str) -> tuple[list[_Unit], dict[Dot, Point]]:
+    """As few units as explain the sets; and for each set that none does, the best attempt."""
+    units, unexplained, attempts = list[_Unit](), dict[Dot, Point](), list[Point]()
+    for job, rows in sets.items():
+        prior = capture.unit_for(MODELS[target], job.form)
+        kin = [unit for unit in units if unit.prior == prior]
+        if unit := next((unit for unit in kin if search.explains(unit.point, [rows])), None):
+            unit.sets[job] = rows
+            continue
+        starts = [search.as_point(prior), *(unit.point for unit in units), *attempts]
+        if len(attempts) < FAILURES:
+            point = search.fit([rows], starts)
+        else:
+            point = min(starts, key=lambda point: search.wrong(point, rows).sum())
+        if not search.explains(point, [rows]):
+            unexplained[job] = point
+            attempts = [*attempts, point][:FAILURES]
+            continue
+        for unit in kin:
+            both = [*unit.sets.values(), rows]
+            if search.explains(shared := search.fit(both, [point, unit.point], attempts=1), both):
+                unit.point, unit.sets[job] = shared, rows
+                break
+        else:
+            units.append(_Unit(point, {job: rows}, prior))
+    for unit in units:  # What the rows leave open stays as it was.
+        for key, value in [*search.as_point(unit.prior).items()] * 2:
+            trial = unit.point | {key: value}
+            if trial != unit.point and search.explains(trial, unit.sets.values()):
+                unit.point = trial
+    return units, unexplained
+
+
+def _assembled(verified: Iterable[tuple[Model, set[Any]]], source: capture.Capture) -> Model | None:
+    def finished(model: Model, **changes: Any) -> Model:
+        model = model.replace(name=f"{source.target}_probed", **changes)
+        return attested("silicon" if source.from_silicon else "inferred", model)
+
+    units = [finished(model, inputs=frozenset(pairs)) for model, pairs in verified if pairs]
+    return finished(units[0], paths=tuple(units[1:])) if units else None

@@ -1,0 +1,195 @@
+"""One instruction's work for the runner: how rows reach it, and how results come back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mxjax._hardware.dither import AMD_ELEMENTS
+from mxjax._hardware.model import Input
+from mxjax.formats import packing
+from mxjax.isa.matrix import MatrixInstruction
+from mxjax.probe.rows import Form, Rows
+
+Buffers = dict[str, np.ndarray]
+
+TRITON_TYPES = {
+    "e4m3": "float8e4nv",
+    "e5m2": "float8e5",
+    "e4m3fnuz": "float8e4b8",
+    "e5m2fnuz": "float8e5b16",
+    "e2m1": "uint8",
+    "e8m0": "uint8",
+}
+LANES = {"gfx950": 64, "gfx1250": 32}
+# The compiler cannot see hazards inside assembly. These waits are longer than any that it inserts.
+WAITS = {"gfx950": ["s_nop 15"] * 4, "gfx1250": ["v_nop"] * 32}
+
+_pack = jax.jit(packing.pack, static_argnums=1)
+_unpack = jax.jit(packing.unpack, static_argnums=(1, 2))
+
+
+def wave_launch(target: str, template: str, widths: Sequence[int], lanes: int) -> dict[str, Any]:
+    """How to run one line of assembly, whose `{0}`, `{1}`, ... are operands of so many registers.
+
+    The first operand is read as well as written. Each starts at a multiple of four registers.
+    """
+    starts = np.cumsum([0, *(-(-width // 4) * 4 for width in widths)]).tolist()
+    spans = [range(start, start + width) for start, width in zip(starts, widths, strict=False)]
+    line = template.format(*(f"v[{r[0]}:{r[-1]}]" if len(r) > 1 else f"v{r[0]}" for r in spans))
+    constraints = [f"={{v{i}}}" for i in spans[0]] + [f"{{v{i}}}" for span in spans for i in span]
+    return {
+        "kernel": "registers",
+        "instruction": line.split()[0],
+        "repeats": 1,
+        "programs": lanes // LANES[target],
+        "result_bytes": 4 * lanes * widths[0],
+        "arguments": {
+            "ASSEMBLY": "\n".join([*WAITS[target], line, *WAITS[target]]),
+            "CONSTRAINTS": ",".join(constraints),
+            "INPUTS": sum(widths),
+            "OUTPUTS": widths[0],
+            "LANES": LANES[target],
+            "num_warps": 1,
+        },
+    }
+
+
+def operands(data: np.ndarray, widths: Sequence[int]) -> list[np.ndarray]:
+    """The uint32 `[lanes, registers]` of each operand, from the bytes that a wave loads."""
+    return np.split(data.view("<u4").reshape(-1, sum(widths)), np.cumsum(widths)[:-1], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    """A matrix instruction in one form. Each row is one result on the diagonal of a tile."""
+
+    instruction: str
+    form: Form
+
+    @property
+    def name(self) -> str:
+        def side(input: Input) -> str:
+            scale = f"/{input.block}/{input.scale.name}" if input.scale else ""
+            return input.element.name + scale
+
+        return f"{self.instruction} {side(self.form.a)} {side(self.form.b)}"
+
+    def pack(self, rows: Rows) -> tuple[dict[str, Any], Buffers]:
+        """What to launch, and on what. The count of rows is a multiple of 128."""
+        raise NotImplementedError
+
+    def unpack(self, buffers: Buffers) -> Rows:
+        """The rows and their results, from the bytes in a capture."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class TileDot(Dot):
+    """One that Triton's `dot` or `dot_scaled` selects for a square tile of `size`."""
+
+    size: int
+    warps: int
+    repeats: int = 1
+
+    def pack(self, rows: Rows) -> tuple[dict[str, Any], Buffers]:
+        a, b, k = self.form
+        arguments: dict[str, Any] = {
+            "ROWS": self.size,
+            "BLOCKS": rows.scale_a.shape[1],
+            "SCALE_TYPE": TRITON_TYPES[a.scale.name if a.scale else "e8m0"],
+            "num_warps": self.warps,
+        }
+        if self.instruction.startswith("v_mfma"):
+            arguments["matrix_instr_nonkdim"] = self.size
+        buffers = {"c": rows.c, "scale_a": rows.scale_a, "scale_b": rows.scale_b}
+        for side, element, codes in (("A", a.element, rows.a), ("B", b.element, rows.b)):
+            buffers[side.lower()] = np.asarray(_pack(codes, element.bits))
+            arguments[f"{side}_BYTES"] = k * element.bits // 8
+            arguments[f"{side}_NAME"] = element.name
+            arguments[f"{side}_TYPE"] = TRITON_TYPES[element.name]
+        return {
+            "kernel": "tile",
+            "instruction": self.instruction,
+            "repeats": self.repeats,
+            "programs": len(rows) // self.size,
+            "result_bytes": 4 * len(rows),
+            "arguments": arguments,
+        }, buffers
+
+    def unpack(self, buffers: Buffers) -> Rows:
+        c, k = buffers["c"].view("<f4"), self.form.k
+        codes, scales = [], []
+        for name, side in (("a", self.form.a), ("b", self.form.b)):
+            words = buffers[name].view("<u4").reshape(len(c), k * side.element.bits // 32)
+            codes.append(np.asarray(_unpack(words, side.element.bits, k), np.uint8))
+            scales.append(buffers[f"scale_{name}"].reshape(len(c), self.form.blocks(side)))
+        d = buffers["result"].view("<u4").reshape(c.shape)
+        return Rows(self.form, codes[0], codes[1], c, scales[0], scales[1], d)
+
+
+@dataclasses.dataclass(frozen=True)
+class WaveDot(Dot):
+    """One that is written in assembly, on registers laid out as for `op`. Triton has no FP6."""
+
+    op: MatrixInstruction
+
+    @property
+    def _layouts(self) -> list[Any]:
+        a, b, c, *scales = self.op.layouts(self.form.a.element.name, self.form.b.element.name)
+        return [c, a, b, *(scales if self.form.a.scale else [])]
+
+    @property
+    def _template(self) -> str:
+        sides, scaled = {"a": self.form.a, "b": self.form.b}, self.form.a.scale is not None
+        codes = {s: list(AMD_ELEMENTS.values()).index(x.element.name) for s, x in sides.items()}
+        text = f"{self.instruction} {{0}}, {{1}}, {{2}}, {{0}}{', {3}, {4}' * scaled}"
+        if self.op.target == "gfx950":
+            return f"{text}{' op_sel_hi:[0,0,0]' * scaled} cbsz:{codes['a']} blgp:{codes['b']}"
+        if not self.instruction.endswith("_f4"):
+            for side, code in codes.items():
+                text += f" matrix_{side}_fmt:MATRIX_FMT_{list(AMD_ELEMENTS)[code].upper()}"
+        for side, x in sides.items():
+            if x.scale and x.scale.mantissa_bits:
+                text += f" matrix_{side}_scale_fmt:MATRIX_SCALE_FMT_{x.scale.name.upper()}"
+        return text
+
+    def _diagonal(self, waves: int) -> tuple[np.ndarray, ...]:
+        """For each row, its wave and its place there. A tall tile's halves take turns."""
+        m, n, _ = self.op.shape
+        wave, column = np.divmod(np.arange(waves * n), n)
+        return wave, (column + wave * n) % m, column
+
+    def pack(self, rows: Rows) -> tuple[dict[str, Any], Buffers]:
+        waves = len(rows) // self.op.shape[1]
+        wave, row, column = self._diagonal(waves)
+        images = []
+        for layout in self._layouts:
+            entries = getattr(rows, layout.name)
+            matrix = np.zeros((waves, *layout.shape), entries.dtype)
+            matrix[_places(layout.name, wave, row, column)] = entries
+            images.append(np.asarray(layout.to_registers(matrix)).reshape(waves * layout.wave, -1))
+        widths = [layout.registers for layout in self._layouts]
+        launch = wave_launch(self.op.target, self._template, widths, len(images[0]))
+        return launch, {"words": np.hstack(images)}
+
+    def unpack(self, buffers: Buffers) -> Rows:
+        images = operands(buffers["words"], [layout.registers for layout in self._layouts])
+        diagonal = self._diagonal(len(images[0]) // self.op.wave)
+
+        def read(layout: Any, image: np.ndarray) -> np.ndarray:
+            matrix = layout.from_registers(image.reshape(-1, *layout.register_shape))
+            return np.asarray(matrix)[_places(layout.name, *diagonal)]
+
+        c, a, b, *scales = map(read, self._layouts, images)
+        d = read(self._layouts[0], buffers["result"].view("<u4").reshape(images[0].shape))
+        scale_a, scale_b = scales or (a[:, :0], b[:, :0])
+        return Rows(self.form, a, b, c, scale_a, scale_b, d.view(np.uint32))
+
+
+def _places(operand: str, wave: np.ndarray, row: np.ndarray, column: np.ndarray) -> Any:
+    if operand == "c":
+        return wave, row, column
+    return (wave, row) if operand.endswith("a") else (wave, slice(None), column)

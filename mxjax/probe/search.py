@@ -1,0 +1,191 @@
+"""Finds the parameters that explain rows of dot products.
+
+The search changes one parameter at a time, to whatever gets the fewest rows wrong. It sticks where
+one parameter mimics another. Then the rows that are still wrong gain weight, and it goes on from
+the best model that behaves in a new way. All this runs on a small sample, which grows by the rows
+that its answers get wrong.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from mxjax._hardware.model import Cut, Model
+from mxjax.probe.rows import Rows
+
+SAMPLE = 384
+COUNTEREXAMPLES = 64
+ATTEMPTS = 6
+PATIENCE = 24  # How often an attempt may stick without getting better.
+GUESSES = 60  # Random models tried each time.
+
+CUTS = get_args(Cut)
+WIDTHS = range(46, 0, -1)
+# Each list starts with the value that cuts least. That wins a tie, because it hides no other.
+RANGES: dict[str, Sequence[Any]] = {
+    "sum_bits": WIDTHS,
+    "sum_rounding": CUTS,
+    "result_bits": range(23, 0, -1),
+    "result_rounding": CUTS,
+    "c_bits": WIDTHS,
+    "c_rounding": CUTS,
+    "group_bits": [None, *WIDTHS],
+    "group_rounding": CUTS,
+    "group_exponent": ("largest", "scales"),
+    "late_sum_bits": [*WIDTHS, None],
+    "c_dropped_beyond": [None, *range(52, 0, -1)],
+    "normalized_bits": [None, *range(52, 0, -1)],
+    "min_exponent": [None, *range(-165, -99)],
+    "products_overflow": (False, True),
+    "signed_scales": (True, False),
+}
+STRUCTURE = ("products_per_step", "products_per_group", "interleaved_groups")
+
+Ranges = dict[str, Sequence[Any]]
+Point = dict[str, Any]  # A value from each range.
+
+
+def ranges_for(sets: Sequence[Rows]) -> Ranges:
+    """The values worth trying. The parameters in `STRUCTURE` count as one."""
+    depth = min(max(rows.form.k for rows in sets), 128)
+    sizes = [1 << n for n in range((depth - 1).bit_length() + 1)]
+    structures = [
+        (step, group, dealt)
+        for step, group, dealt in itertools.product(sizes[::-1], sizes, (False, True))
+        if group <= step and (1 < group < step or not dealt)
+    ]
+    results = np.concatenate([rows.d for rows in sets])
+    seen, counts = np.unique(results[np.isnan(results.view(np.float32))], return_counts=True)
+    nans = dict.fromkeys([*seen[np.argsort(-counts)[:2]].tolist(), 0x7FFFFFFF, 0xFFC00000])
+    return {"structure": structures, "nan_bits": list(nans)} | RANGES
+
+
+def as_point(model: Model) -> Point:
+    """The parameters of a model."""
+    structure = tuple(getattr(model, key) for key in STRUCTURE)
+    return {"structure": structure} | {key: getattr(model, key) for key in ("nan_bits", *RANGES)}
+
+
+def as_model(point: Point) -> Model:
+    """Undoes `as_point`. The model has no inputs yet."""
+    fields = point | dict(zip(STRUCTURE, point["structure"], strict=True))
+    del fields["structure"]
+    joins: Any = "early" if point["late_sum_bits"] is None else "late"
+    return Model(name="fitted", inputs=frozenset(), c_joins=joins, **fields)
+
+
+def wrong(point: Point, rows: Rows) -> np.ndarray:
+    """The rows that these parameters get wrong: all, if their sums would overflow."""
+    try:
+        return rows.wrong(as_model(point))
+    except ValueError:
+        return np.ones(len(rows), bool)
+
+
+def explains(point: Point, sets: Iterable[Rows]) -> bool:
+    """Whether no row is wrong. Most wrong parameters fail on the first few."""
+    return not any(wrong(point, part).any() for rows in sets for part in rows.parts)
+
+
+def fit(sets: Sequence[Rows], starts: Iterable[Point], attempts: int = ATTEMPTS) -> Point:
+    """Parameters that explain all rows if any are found, and otherwise the best that were."""
+    ranges, sample, points = ranges_for(sets), {0: sets[0][:SAMPLE]}, list(starts)
+    while True:
+        point = _solve(ranges, list(sample.values()), points, attempts)
+        missed = ((i, rows[wrong(point, rows)]) for i, rows in enumerate(sets))
+        index, rows = next(((i, rows) for i, rows in missed if len(rows)), (0, None))
+        if rows is None or not explains(point, sample.values()):
+            return point
+        known = [sample[index]] if index in sample else []
+        sample[index], points = Rows.join([*known, rows[:COUNTEREXAMPLES]]), [point]
+
+
+def _solve(ranges: Ranges, sample: list[Rows], starts: list[Point], attempts: int) -> Point:
+    rng, results = np.random.default_rng(0), []
+    # The rules for a group's exponent mimic each other too well to be told apart step by step.
+    first = min(starts, key=lambda point: sum(wrong(point, rows).sum() for rows in sample))
+    rules = sorted(ranges["group_exponent"], key=lambda rule: rule != first["group_exponent"])
+    for attempt, rule in zip(range(attempts), itertools.cycle(rules), strict=False):
+        limited = ranges | {"group_exponent": [rule]}
+        start = first if attempt < 2 else _guess(limited, first, rng)
+        results.append(_attempt(limited, sample, start | {"group_exponent": rule}, rng))
+        if not results[-1][0]:
+            break
+    return min(results, key=lambda result: result[0])[1]
+
+
+def _attempt(
+    ranges: Ranges, sample: list[Rows], point: Point, rng: np.random.Generator
+) -> tuple[int, Point]:
+    """The best parameters reached from `point`, after how many rows they get wrong."""
+    weights = np.ones(sum(map(len, sample)))
+    tried: dict[tuple[Any, ...], tuple[Point, np.ndarray]] = {}
+
+    def misses(point: Point) -> np.ndarray:
+        if (key := tuple(point.values())) not in tried:
+            tried[key] = point, np.concatenate([wrong(point, rows) for rows in sample])
+        return tried[key][1]
+
+    def cost(point: Point) -> float:
+        return weights @ misses(point)
+
+    best, stuck, left = point, 0, set()
+    while cost(best) and stuck < PATIENCE:
+        before = cost(point)
+        for key, values in ranges.items():
+            values = values if stuck % 4 == 1 else _near(point[key], values)
+            if cost(point):
+                point = min((point | {key: value} for value in (*values, point[key])), key=cost)
+            if misses(point).sum() < misses(best).sum():
+                best, stuck = point, 0
+        if cost(point) < before:
+            continue
+        stuck += 1
+        weights = weights**0.8 * np.where(misses(point), 2, 1)
+        left.add(misses(point).tobytes())
+        if stuck > 1:
+            for _ in range(GUESSES):
+                misses(_guess(ranges, best, rng))
+            new = (other for other, missed in tried.values() if missed.tobytes() not in left)
+            point = min(new, key=cost, default=point)
+            left.add(misses(point).tobytes())
+    return int(misses(best).sum()), best
+
+
+def _near(own: Any, values: Sequence[Any]) -> Sequence[Any]:
+    """A few of the values: both ends, and some at growing distances from `own`."""
+    if isinstance(own, tuple):
+        return [v for v in values if sum(a != b for a, b in zip(v, own, strict=True)) <= 1]
+    if len(values) <= 4:
+        return values
+    near = values[::8] if own is None else [own + s * d for s in (1, 2, 4, 8, 16) for d in (1, -1)]
+    return [value for value in values if value in (None, values[0], *near)]
+
+
+def _guess(ranges: Ranges, old: Point, rng: np.random.Generator) -> Point:
+    """A relative of `old`, with its widths dealt out anew and often another structure."""
+
+    def pick(values: Sequence[Any]) -> Any:
+        return values[rng.integers(len(values))]
+
+    new = dict(old)
+    widths = [old[key] for key in RANGES if key.endswith("_bits") and (old[key] or 99) < 40]
+    for key in RANGES:
+        values = ranges[key]
+        if key.endswith("_bits") and rng.random() < 0.5:
+            new[key] = pick(
+                [*(width for width in widths if width in values), *values[:1], values[0]]
+            )
+        elif rng.random() < 0.3:
+            new[key] = pick(values) if len(values) <= 4 else values[0]
+    if rng.random() < 0.7:
+        same_step = [s for s in ranges["structure"] if s[0] == old["structure"][0]]
+        new["structure"] = pick(
+            same_step if same_step and rng.random() < 0.7 else ranges["structure"]
+        )
+        new["group_bits"] = pick(widths)
+    if rng.random() < 0.4:
+        new["late_sum_bits"] = None
+    return new

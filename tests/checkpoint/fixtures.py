@@ -1,0 +1,99 @@
+"""Checkpoints written byte by byte from the layouts' descriptions, without mxjax."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests import reference
+
+F8 = ml_dtypes.float8_e4m3fn
+
+
+def packed(codes, bits):
+    """Each row as a little-endian bit string."""
+    planes = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(planes.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
+
+
+def random_codes(format, shape=(5, 96), seed=0):
+    element, block, scale, _ = reference.FORMATS[format]
+    rng, count = np.random.default_rng(seed), 2 ** reference.width(element)
+    finite = [code for code in range(count) if np.isfinite(reference.value(code, element))]
+    low, high = (115, 135) if scale == "e8m0" else (0, 127)
+    scales = rng.integers(low, high, (*shape[:-1], shape[-1] // block))
+    return rng.choice(finite, shape).astype(np.uint8), scales.astype(np.uint8)
+
+
+def compressed(layout, **weights):
+    group = {"targets": ["Linear"], "weights": {"type": "float", "symmetric": True} | weights}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"g": group}}
+
+
+def quark_layer(dtype):
+    return {"weight": {"dtype": dtype, "group_size": 32, "ch_axis": -1, "scale_format": "e8m0"}}
+
+
+def quark(dtype, **more):
+    return {"quant_method": "quark", "global_quant_config": quark_layer(dtype), **more}
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **more}
+
+
+# Each has its format, its configuration, the elements' name, and any tensor scale worth 1/8.
+LAYOUTS = {
+    "compressed nvfp4": (
+        "nvfp4",
+        compressed("nvfp4-pack-quantized", num_bits=4, group_size=16),
+        "weight_packed",
+        {"proj.weight_global_scale": np.float32([8])},
+    ),
+    "compressed mxfp4": (
+        "mxfp4",
+        compressed("mxfp4-pack-quantized", num_bits=4, group_size=32),
+        "weight_packed",
+        {},
+    ),
+    "compressed mxfp8": (
+        "mxfp8_e4m3",
+        compressed("mxfp8-quantized", num_bits=8, group_size=32),
+        "weight",
+        {},
+    ),
+    "modelopt nvfp4": (
+        "nvfp4",
+        modelopt("NVFP4", config_groups={}),
+        "weight",
+        {"proj.weight_scale_2": np.array(0.125, np.float32)},
+    ),
+    "modelopt mxfp8": ("mxfp8_e4m3", modelopt("MXFP8"), "weight", {}),
+    "quark mxfp4": ("mxfp4", quark("fp4"), "weight", {}),
+    "quark e2m3": ("mxfp6_e2m3", quark("fp6_e2m3"), "weight", {}),
+    "quark e3m2": ("mxfp6_e3m2", quark("fp6_e3m2"), "weight", {}),
+}
+
+
+def example(layout):
+    """The tensors and the configuration of one layer, `proj`, and its values."""
+    format, config, elements, more = LAYOUTS[layout]
+    codes, scales = random_codes(format)
+    bits = reference.width(reference.FORMATS[format][0])
+    tensors = {
+        f"proj.{elements}": codes.view(F8) if bits == 8 else packed(codes, bits),
+        "proj.weight_scale": scales.view(F8) if more else scales,
+        "proj.bias": np.arange(5).astype(ml_dtypes.bfloat16),
+    }
+    values = reference.exact_values(codes, scales, format) * (0.125 if more else 1)
+    return tensors | more, config, values.astype(np.float32)
+
+
+def write(tensors, quantization=None, folder="model", **config):
+    Path(folder).mkdir(exist_ok=True)
+    save_file(tensors, f"{folder}/model.safetensors")
+    config |= {"quantization_config": quantization} if quantization else {}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,100 @@
+"""Models that are trained, saved, loaded and run."""
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import mxjax as mx
+from experiments import llama
+from mxjax import checkpoint
+from mxjax import nnx as mxnn
+from tests.checkpoint.fixtures import write
+from tests.support import assert_same_bits, normal, quick_if
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+X = normal(4, 64)
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.first, self.norm = nnx.Linear(64, 32, rngs=rngs), nnx.LayerNorm(32, rngs=rngs)
+        self.second = nnx.LinearGeneral(32, (2, 3), use_bias=False, rngs=rngs)
+
+    def __call__(self, x):
+        return self.second(self.norm(self.first(x)))
+
+
+def converted(recipe, seed):
+    model = Net(seed)
+    mxnn.convert(model, recipe, rngs=nnx.Rngs(0))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("recipe", "portable"),
+    [
+        quick_if(True, mx.recipes.qat("nvfp4", "nvfp4"), True),
+        quick_if(False, mx.recipes.qat("mxfp4"), True),
+        quick_if(False, mx.recipes.mxfp8(), True),
+        quick_if(False, mx.recipes.quartet(), False),
+    ],
+)
+def test_train_save_load_run(recipe, portable):
+    model = converted(recipe, 0)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: (m(X) ** 2).mean())(m)))
+    for _ in range(3):
+        step(model, optimizer)
+    trained = model(X)
+    mxnn.freeze(model)
+    checkpoint.save("out", mxnn.weights(model))
+    loaded = checkpoint.load("out")
+    assert ("quantization_config" in loaded.config) == portable
+    fresh = nnx.eval_shape(lambda: converted(recipe, 1)) if portable else converted(recipe, 1)
+    for _ in range(2):  # The second time, it is frozen.
+        mxnn.load_weights(fresh, loaded)
+        assert_same_bits((mxnn.weights(fresh), fresh(X)), (mxnn.weights(model), trained))
+    if not portable:
+        with pytest.raises(ValueError, match=r"first\.weight_hadamard32"):
+            mxnn.load_weights(Net(1), loaded)
+
+
+def test_plain_layers_get_decoded_weights_and_misfits_change_nothing():
+    model, plain = converted(mx.recipes.qat("mxfp4"), 0), Net(1)
+    mxnn.freeze(model, exclude="second")
+    tensors, before = mxnn.weights(model, "net."), plain(X)
+    for target, changes, message in [
+        (plain, {"net.third.bias": normal(3)}, "1 tensors have no variable"),
+        (plain, {"net.second.kernel": normal(3, 2, 32)}, r"\(3, 2, 32\) where the model takes"),
+        (converted(mx.recipes.qat("mxfp8"), 1), {}, "mxfp4 .* where the model takes mxfp8"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mxnn.load_weights(target, tensors | changes, "net.")
+    assert_same_bits(plain(X), before)
+    mxnn.load_weights(plain, tensors | {"net.third.bias": normal(3)}, "net.", ignore="third")
+    assert_same_bits(plain.first.kernel[...], mx.dequantize(model.first.kernel[...]))
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_model_round_trips_through_orbax(tmp_path):
+    saved, fresh = (converted(mx.recipes.qat("nvfp4"), seed) for seed in (0, 1))
+    mxnn.freeze(saved), mxnn.freeze(fresh)
+    with ocp.StandardCheckpointer() as store:
+        store.save(tmp_path / "state", nnx.state(saved))
+        store.wait_until_finished()
+        nnx.update(fresh, store.restore(tmp_path / "state", nnx.state(fresh)))
+    assert_same_bits((mxnn.weights(fresh), fresh(X)), (mxnn.weights(saved), saved(X)))
+
+
+@pytest.mark.exhaustive
+def test_the_experiments_load_a_converted_model():
+    config = llama.small_config(32, layers=1, vocabulary=20)
+    model = llama.Llama(config, nnx.Rngs(0))
+    write(jax.tree.map(np.ascontiguousarray, mxnn.weights(model, "model.")), **config)
+    checkpoint.convert("model", "out", "mxfp4")
+    found = llama.load("out")[0].layers[0].mlp.up_proj.kernel[...]
+    assert_same_bits(found, mx.fake_quantize(model.layers[0].mlp.up_proj.kernel[...], "mxfp4", 0))

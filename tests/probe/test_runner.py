@@ -1,0 +1,158 @@
+"""The runner's kernels, as far as they can be tried without a GPU."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mxjax import hardware, probe
+from mxjax.probe import capture, questions
+from mxjax.probe.conversions import Convert
+from mxjax.probe.targets import TARGETS
+from tests.support import quick_if
+
+pytest.importorskip("torch", reason="needs the optional extra: pip install '.[probe]'")
+triton = pytest.importorskip("triton", reason="needs the optional extra: pip install '.[probe]'")
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from mxjax.probe import runner  # noqa: E402
+
+
+class Driver:
+    """Lets Triton compile for a GPU that is not there."""
+
+    def __init__(self, architecture):
+        self.target = GPUTarget("hip", architecture, 32 if architecture == "gfx1250" else 64)
+        if architecture.isdecimal():
+            self.target = GPUTarget("cuda", int(architecture), 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.target.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@pytest.fixture
+def compile_for(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+
+    def compile(architecture, job, **changes):
+        monkeypatch.setattr(triton.runtime.driver, "_active", Driver(architecture))
+        rng = np.random.default_rng(0)
+        launch, buffers = job.pack(
+            rng if isinstance(job, Convert) else questions.draw(job.form, 128, rng, hardware.ada)
+        )
+        launch = json.loads(json.dumps(launch))
+        launch["arguments"] |= changes
+        data = {name: x.tobytes() for name, x in buffers.items()}
+        runner.compile_checked(launch, *runner.prepare(launch, data, "cpu"))
+        return launch["instruction"]
+
+    return compile
+
+
+@pytest.mark.parametrize(
+    ("target", "part"),
+    [quick_if(False, name, slice(None)) for name in TARGETS]
+    + [quick_if(True, name, slice(1, 2)) for name in ("gfx950", "hopper")],
+    ids=str,
+)
+def test_every_kernel_compiles_to_its_instruction(compile_for, target, part):
+    jobs = list(TARGETS[target].jobs())
+    assert len({job.name for job in jobs}) == len(jobs)
+    for architecture in TARGETS[target].architectures:
+        for job in jobs[part]:
+            assert compile_for(architecture, job) == job.name.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "architecture", "changes"),
+    [
+        ("blackwell", "90", {}),  # No block scales: Triton converts to bfloat16.
+        ("hopper", "90", {"num_warps": 1}),  # No warp group: it takes an older instruction.
+        ("ada", "89", {"A_BYTES": 64, "B_BYTES": 64}),  # Two instructions for each result.
+        ("gfx942", "gfx950", {}),  # Other FP8 types.
+        ("gfx950", "gfx942", {}),  # The assembler does not know it.
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_fallback_is_refused(compile_for, target, architecture, changes):
+    with pytest.raises(runner.Refused, match=r"in place of|cannot compile"):
+        compile_for(architecture, next(TARGETS[target].jobs()), **changes)
+
+
+@pytest.mark.parametrize("extra", ["add.f32 %f1, %f2, %f3;", "v_pk_add_f32 v[0:1], v[2:3], v[4:5]"])
+def test_adding_c_afterwards_is_refused(extra):
+    job = {"instruction": "v_mfma_x", "repeats": 1}
+    runner.check_assembly(job, "\tv_add_u32 v0, v1, v2\n\tv_mfma_x v0, v1")
+    with pytest.raises(runner.Refused):
+        runner.check_assembly(job, f"\tv_mfma_x v0, v1\n\t{extra}")
+
+
+INTERPRETED = """
+import pathlib, run
+device = {"name": "", "architecture": "100", "simulated": True, "software": {}}
+execute = lambda job, buffers: run.launch(job, *run.prepare(job, buffers, "cpu"))
+run.record(pathlib.Path("inputs.zip"), pathlib.Path("capture.zip"), device, execute)
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_tile_kernel_computes_its_rows_in_tritons_interpreter(tmp_path, monkeypatch):
+    monkeypatch.setattr(capture, "LEADING_ROWS", 256)
+    probe.make("blackwell", tmp_path, rows=256)
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", INTERPRETED], cwd=tmp_path, env=environment, check=True)
+    for job, rows in capture.read(tmp_path / "capture.zip").dots.items():
+        if job.name.endswith("/e4m3"):  # The interpreter reads every scale as E8M0.
+            continue
+        expected = rows.predict(hardware.gfx950.replace(group_bits=30)).view(np.float32)
+        close = np.isclose(rows.d.view(np.float32), expected, rtol=1e-3, atol=0)
+        assert close.mean() > 0.5 and (close & (expected != rows.c)).mean() > 0.25, job.name
+
+
+@pytest.mark.exhaustive
+def test_the_runner_stands_alone(tmp_path):
+    probe.make("ada", tmp_path)
+    source = ast.parse((tmp_path / "run.py").read_text())
+    imports = [node for node in ast.walk(source) if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports}
+    assert names - sys.stdlib_module_names == {"torch", "triton"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    command = [sys.executable, tmp_path / "run.py"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 1 and "sees no GPU" in result.stderr
+
+
+def test_nothing_is_left_of_a_run_that_fails(tmp_path):
+    from tests.probe.devices import device
+
+    inputs, out = probe.make("hopper", tmp_path) / "inputs.zip", tmp_path / "capture.zip"
+
+    def interrupted(job, buffers):
+        raise KeyboardInterrupt
+
+    def refuse(job, buffers):
+        raise runner.Refused("no")
+
+    with pytest.raises(SystemExit, match=r"for hopper, but this GPU is .*89"):
+        runner.record(inputs, out, device("89"), interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        runner.record(inputs, out, device("90"), interrupted)
+    assert len(runner.record(inputs, out, device("90"), refuse)) == 4
+    assert zipfile.is_zipfile(inputs)
+    inputs.write_bytes(inputs.read_bytes()[:-40])
+    with pytest.raises(SystemExit, match="BadZipFile"):
+        runner.record(inputs, out, device("90"), refuse)
+    assert {Path(p).name for p in tmp_path.iterdir()} == {"inputs.zip", "run.py"}
