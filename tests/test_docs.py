@@ -16,7 +16,11 @@ EXAMPLE = re.compile(r"^```(python|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 @pytest.mark.parametrize(
     "page",
-    [quick_if(p.stem != "instructions", p) for p in PAGES if EXAMPLE.search(p.read_text())],
+    [
+        quick_if(p.stem not in ("instructions", "probe"), p)
+        for p in PAGES
+        if EXAMPLE.search(p.read_text())
+    ],
     ids=lambda page: page.name,
 )
 def test_examples(page, tmp_path, monkeypatch):

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import os
 from importlib.metadata import version
 from typing import Annotated, Any
 
+import jax
 import typer
 
 import mxjax as mx
-from experiments.benchmark import waves
+from experiments.benchmark import survey, waves
 from experiments.benchmark.contestants import Case
 from experiments.benchmark.timing import Arena, Timing
 from experiments.recipes import RECIPES
@@ -55,10 +57,11 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
 
 def quantize() -> None:
     arena, rows = Arena(), []
+    peers = ("qwix", "torchao", *["torchao_compiled"] * (jax.default_backend() != "cpu"))
     formats = ["mxfp8", "mxfp4", "mxfp6_e2m3", "nvfp4"]
     works = ["fake_quantize", "quantize", "dequantize", "stochastic"]
     for work, format, axis in progress(list(itertools.product(works, formats, [-1, 0])), "Timing"):
-        rivals = ("nearest",) if work == "stochastic" else ("qwix", "torchao")
+        rivals = ("nearest",) if work == "stochastic" else peers
         row: dict[str, Any] = {"work": work, "format": format, "axis": axis}
         for shape in TENSORS:
             times = arena.race(Case(work, format, shape, axis), "mxjax", "eager", *rivals)
@@ -200,12 +203,44 @@ def isa() -> None:
     )
 
 
+def convert() -> None:
+    rows = []
+    for format in progress(["nvfp4", "mxfp4", "mxfp8"], "Timing"):
+        times = Arena().race(Case("convert", format, ()), "mxjax", "compressed_tensors", rounds=5)
+        ours, theirs = times["mxjax"], times["compressed_tensors"]
+        rows.append(
+            {
+                "format": format,
+                "mxjax": f"{ours.warm / 1000:.2f}",
+                "compressed-tensors": f"{theirs.warm / 1000:.2f}",
+                "speed": f"{theirs.warm / ours.warm:.1f}x",
+                "peak MiB": f"{ours.peak:.0f} / {theirs.peak:.0f}",
+            }
+        )
+    show("Seconds to convert SmolLM2-135M, compiling anew each time.", rows)
+
+
+def wide() -> None:
+    show(
+        "Jitted time over that of negating as many float32 values. Then eager time over jitted; "
+        "time and memory for ten times the rows; and milliseconds for one block and a first call.",
+        survey.tensors(),
+    )
+    show("Forward and backward in MXFP8 over float32, jitted / eager.", survey.layers())
+    show("Commands and diagnostics.", survey.commands())
+
+
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time the named parts (quantize, layer, step, matmul, isa), or all of them."""
-    known = {part.__name__: part for part in (quantize, layer, step, matmul, isa)}
+    """Time the named parts (quantize, layer, step, matmul, isa, convert, wide), or all of them."""
+    known = {part.__name__: part for part in (quantize, layer, step, matmul, isa, convert, wide)}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
-    print(", ".join(f"{name} {version(name)}" for name in ("jax", "qwix", "torchao", "mmasim")))
+    # On a GPU, several processes must share its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    libraries = ("jax", "qwix", "torchao", "mmasim", "compressed-tensors")
+    print(
+        jax.devices()[0].device_kind, *(f"{name} {version(name)}" for name in libraries), sep=", "
+    )
     for name in parts or known:
         known[name]()
 

@@ -1,7 +1,9 @@
 """What each library runs for a case. A function returns `None` where its library cannot."""
 
 import functools
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +74,10 @@ def mxjax(case: Case, jit: bool = True) -> Run:
     import mxjax as mx
 
     format, axis = case.format, case.axis
+    if case.work == "convert":
+        from mxjax import checkpoint
+
+        return _converting(lambda *args: (jax.clear_caches(), checkpoint.convert(*args)), case)
     if case.work == "step":
         from flax import nnx
 
@@ -100,6 +106,24 @@ def mxjax(case: Case, jit: bool = True) -> Run:
         key = jax.random.key(0)
         return _jax_run(lambda x, key: mx.fake_quantize(x, noisy, axis, key=key), x, key, jit=jit)
     return _jax_run(lambda x: getattr(mx, case.work)(x, format, axis), x, jit=jit)
+
+
+def _converting(convert: Callable[[Path, Path, str], Any], case: Case) -> Run:
+    from mxjax import checkpoint
+
+    source = checkpoint.load("HuggingFaceTB/SmolLM2-135M").path
+
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            convert(source, Path(folder, "out"), case.format)
+
+    return run
+
+
+def compressed_tensors(case: Case) -> Run:
+    from experiments.benchmark.compressing import convert
+
+    return _converting(convert, case)
 
 
 def eager(case: Case) -> Run:
@@ -147,13 +171,14 @@ def qwix(case: Case) -> Run | None:
     return _jax_run(lambda x: qwix.dequantize(quantize(x)) if both else quantize(x), x)
 
 
-def torchao(case: Case) -> Run | None:
+def torchao(case: Case, compiled: bool = False) -> Run | None:
     import torch
     from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
     if case.axis != -1 or case.shape[-1] % 32:
         return None
-    x = torch.from_numpy(normal(*case.shape))
+    gpu = torch.cuda.is_available()
+    x = torch.from_numpy(normal(*case.shape)).to("cuda" if gpu else "cpu")
     elements = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
 
     def quantize() -> Any:
@@ -162,9 +187,25 @@ def torchao(case: Case) -> Run | None:
             return nvfp4_tensor.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale)
         return mx_tensor.MXTensor.to_mx(x, elements.get(case.format, case.format[2:]), 32)
 
-    if case.work == "dequantize":
-        return functools.partial(quantize().dequantize, torch.float32)
-    return quantize if case.work == "quantize" else lambda: quantize().dequantize(torch.float32)
+    stored = quantize()
+    run: Run = {
+        "quantize": quantize,
+        "dequantize": lambda: stored.dequantize(torch.float32),
+        "fake_quantize": lambda: quantize().dequantize(torch.float32),
+    }[case.work]
+    if compiled:
+        torch.compiler.reset()  # Or it stops compiling once it has seen a few cases.
+        run = torch.compile(run, dynamic=False)
+
+    def run_and_wait() -> None:
+        run()
+        torch.cuda.synchronize()
+
+    return run_and_wait if gpu else run
+
+
+def torchao_compiled(case: Case) -> Run | None:
+    return torchao(case, compiled=True)
 
 
 def mmasim(case: Case) -> Run:

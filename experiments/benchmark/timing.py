@@ -15,7 +15,7 @@ from experiments.benchmark.contestants import Case, Run
 
 ROUNDS = 7
 ROUND_SECONDS = 0.04
-PEERS = ("qwix", "torchao", "mmasim")
+PEERS = ("qwix", "torchao", "torchao_compiled", "mmasim", "compressed_tensors")
 
 
 class Timing(NamedTuple):

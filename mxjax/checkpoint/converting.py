@@ -124,7 +124,7 @@ def convert(
 
     @functools.cache
     def largest(name: str) -> float:
-        x = model.get(name)
+        x: Any = model.get(name)
         return 0 if x is None or reason_to_keep(name, x) else _largest(name, x)
 
     def converted() -> Iterator[tuple[str, Any]]:
@@ -178,7 +178,7 @@ def _quantized(x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
     size, flat = max(CHUNK // _multiple(quantizer), 1) * _multiple(quantizer), x.reshape(-1)
     scale = None
     if quantizer.format.tensor_scale:
-        scale = np.asarray(quantize(np.float32([largest]), quantizer).tensor_scale)
+        scale = np.asarray(quantize(np.array([largest], np.float32), quantizer).tensor_scale)
     chunks = [flat[start : start + size] for start in range(0, flat.size, size)]
     chunks[-1] = np.pad(chunks[-1], (0, size - chunks[-1].size))
     pieces = [quantize(chunk, quantizer, tensor_scale=scale) for chunk in chunks]

@@ -80,7 +80,7 @@ def locate(source: PathLike, weights: bool = True) -> Path:
 def load(source: PathLike) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping from the usual names, such as `"proj.weight"`.
 
-    Quantised weights are `MXArray`s, packed and in their stored axis order. Other tensors are NumPy
+    Each quantised weight is an `MXArray`, packed and in its stored axis order. Others are NumPy
     arrays. A layout that cannot be applied in full, or told from another, raises a `ValueError`.
 
     Args:
@@ -114,7 +114,7 @@ def _take_noted(
     metadata: list[Mapping[str, str]], left: dict[str, Stored], readers: Readers
 ) -> dict[str, float]:
     """Moves the tensors that `save` has described to `readers`; returns its exact tensor scales."""
-    multipliers = {}
+    multipliers: dict[str, float] = {}
     for entries in metadata:
         if "_quantization_metadata" in entries:
             raise SourceError("mxjax cannot apply ComfyUI's layouts, whose nibble order varies.")
@@ -221,7 +221,7 @@ def _weight(name: str, layout: Layout, parts: list[Stored], multiplier: float | 
             value = reciprocal(stored)
             # Two divisions need not give the first number back, so `save` notes it.
             if multiplier and np.array_equal(reciprocal(np.float32(multiplier)), stored):
-                value = np.float32(multiplier)
+                value = np.array(multiplier, np.float32)
         try:
             tensor_scale = checked_tensor_scale(
                 value, Blocks((*data.shape[:-1], length), format, -1)

@@ -34,11 +34,11 @@ def save(
     """Writes a folder that `load` reads back bit for bit. It appears whole, or not at all.
 
     A matrix named `*.weight` in MXFP4, MXFP6 E2M3, MXFP8 E4M3 or NVFP4, with whole blocks along its
-    last axis, takes the compressed-tensors layout. Other `MXArray`s are readable by mxjax only.
+    last axis, takes the compressed-tensors layout. Any other is readable by mxjax only.
 
     Args:
         path: A new or empty folder.
-        tensors: `MXArray`s and arrays by name, such as `mxjax.nnx.weights(model)`.
+        tensors: Quantised and plain arrays by name, such as `mxjax.nnx.weights(model)`.
         base: A model folder or Hub name, whose configuration and tokenizer files are carried over.
         activations: Whether to tell servers to quantise these layers' inputs in the same format.
             For NVFP4, `tensors` must then hold each layer's `input_global_scale`.

@@ -148,4 +148,4 @@ def as_format(format: Format | str) -> Format:
 def format_from_fields(fields: dict[str, Any]) -> Format:
     """Undoes `dataclasses.asdict`."""
     elements = {key: fields[key] and Element(**fields[key]) for key in ("element", "scale")}
-    return Format(**fields | elements)
+    return Format(**{**fields, **elements})  # type: ignore[arg-type]

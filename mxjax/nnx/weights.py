@@ -49,8 +49,8 @@ def _entries(model: nnx.Module, prefix: str) -> Iterator[_Entry]:
 def weights(model: nnx.Module, prefix: str = "") -> dict[str, Array | MXArray]:
     """Every variable but the random streams, for `mxjax.checkpoint.save`.
 
-    A `Linear`'s kernel, an embedding and a norm's scale are named `weight`, and the kernel is
-    `(out, in)`, as in PyTorch. Frozen weights are `MXArray`s.
+    The kernel of a `Linear`, an embedding and a norm's scale are named `weight`, and the kernel is
+    `(out, in)`, as in PyTorch. A frozen weight is an `MXArray`.
 
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))

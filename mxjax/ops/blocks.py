@@ -1,12 +1,15 @@
 """How a tensor is cut into blocks."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from mxjax.formats import Format
+from mxjax.formats.fusion import keep_shape
 from mxjax.formats.packing import join_axes, split_axis
 
 LANES = 8  # int32 values in a 256-bit vector
@@ -89,17 +92,33 @@ class Blocks:
 
     def maximum(self, magnitudes: Array, platform: str | None) -> Array:
         """The largest of each block's magnitudes. Unlike a float maximum, it loses no NaN."""
-        return self.reduce(jnp.max, magnitudes, platform)
+        return self._reduce(functools.partial(jnp.max, initial=0), magnitudes, platform)
 
-    def reduce(self, reduction: Callable[..., Array], x: Array, platform: str | None) -> Array:
-        """Applies `jnp.max` or `jnp.sum` to each block of a split view, starting from zero."""
-        axes = self.within
-        if platform == "cpu" and axes[-1:] == (-1,) and self.size % LANES == 0:
+    def sum(self, x: Array, platform: str | None) -> Array:
+        """The sum of each block of a float64 split view."""
+        return self._reduce(_fused_sum if platform == "cpu" else jnp.sum, x, platform)
+
+    def _reduce(self, reduction: Callable[..., Array], x: Array, platform: str | None) -> Array:
+        if not (axes := self.within):
+            return x
+        if platform == "cpu" and axes[-1] == -1 and self.size % LANES == 0:
             # XLA gathers when it reduces a long last axis. Folding it into one vector first is five
             # times faster; the barrier keeps XLA from merging the two reductions again.
-            folded = reduction(split_axis(x, -1, LANES), [axis - 1 for axis in axes], initial=0)
-            return jnp.expand_dims(reduction(lax.optimization_barrier(folded), -1), axes)
-        return reduction(x, axes, keepdims=True, initial=0)
+            folded = reduction(split_axis(x, -1, LANES), [axis - 1 for axis in axes])
+            reduced = reduction(lax.optimization_barrier(folded), [-1])
+        else:
+            reduced = reduction(x, axes)
+        return keep_shape(jnp.expand_dims(reduced, axes))
+
+
+def _fused_sum(x: Array, axes: Sequence[int]) -> Array:
+    """Passes float64 as bits. XLA would store each term of a plain sum for a library to add."""
+    bits = lax.reduce(x.view(np.int64), np.int64(0), _add_bits, [x.ndim + i for i in axes])
+    return bits.view(np.float64)
+
+
+def _add_bits(a: Array, b: Array) -> Array:
+    return (a.view(np.float64) + b.view(np.float64)).view(np.int64)
 
 
 def align_leading(tensor_scale: Array, rank: int) -> Array:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from mxjax.formats import codes
 from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN, canonical_bits, from_bits
-from mxjax.formats.fusion import largest
+from mxjax.formats.fusion import keep_shape, largest
 from mxjax.ops.array import MXArray, load, store
 from mxjax.ops.blocks import Blocks
 from mxjax.ops.noise import Seeds, noise
@@ -60,13 +60,13 @@ def unpack(array: MXArray) -> Parts:
     """Takes packed storage apart."""
     blocks = Blocks(array.shape, array.format, array.axis)
     padded = blocks.scales_shape[array.axis] * blocks.size
-    code = blocks.split(load(array, padded))
+    code = load(array, padded)
     scales = Scales(
         array.format,
-        None if array.scales is None else blocks.spread(array.scales.astype(jnp.int32)),
+        None if array.scales is None else keep_shape(blocks.spread(array.scales)).astype(jnp.int32),
         None if array.tensor_scale is None else blocks.spread(array.tensor_scale),
     )
-    sign, magnitude = codes.decode(code, array.format.element)
+    sign, magnitude, code = map(blocks.split, (*codes.decode(code, array.format.element), code))
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
 
 

@@ -1,6 +1,7 @@
 """The rules that choose a tensor's scales. `docs/quantising.md` gives their formulas."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from mxjax.formats import Element, floats
 from mxjax.formats.floats import INF, MAGNITUDE, MAX_FINITE, MIN_NORMAL, bits_of, from_bits, to_bits
-from mxjax.formats.fusion import materialize
+from mxjax.formats.fusion import keep_shape, materialize
 from mxjax.formats.packing import join_axes, split_axis
 from mxjax.formats.rounding import round_to_grid
 from mxjax.ops.blocks import Blocks
@@ -41,7 +42,8 @@ def choose_scales(
     elif format.tensor_scale:
         finite = blocks.maximum(jnp.where(magnitudes < INF, magnitudes, 0), platform)
         axes = blocks.along if quantizer.per_row else None
-        tensor = materialize(_tensor_scale(finite.max(axes, keepdims=True, initial=0), quantizer))
+        top = keep_shape(finite.max(axes, keepdims=True, initial=0))
+        tensor = materialize(_tensor_scale(top, quantizer))
     scales = Scales(format, None, tensor, quantizer.prescale)
     if format.scale is None:
         return scales
@@ -59,7 +61,7 @@ def choose_scales(
     if quantizer.scale_rule == "search":
         offsets = POWER_OF_TWO_OFFSETS if format.power_of_two else FLOAT_OFFSETS
         candidates = [jnp.clip(candidates[0] + i, 0, format.scale.max_code) for i in offsets]
-    best = _least_squares(magnitudes, candidates, quantizer, scales, blocks)
+    best = _least_squares(magnitudes, candidates, quantizer, scales, blocks, platform)
     assert format.scale.nan_code is not None
     block = jnp.where(largest < INF, best, format.scale.nan_code)
     return scales._replace(block=materialize(block))
@@ -85,7 +87,7 @@ def _quest_scale(
     bits: Array, largest: Array, quantizer: Quantizer, blocks: Blocks, platform: str | None
 ) -> Array:
     x, count = from_bits(bits).astype(jnp.float64), blocks.size ** len(blocks.within)
-    mean, square = (blocks.reduce(jnp.sum, t, platform) / count for t in (x, x * x))
+    mean, square = (blocks.sum(t, platform) / count for t in (x, x * x))
     scale = QUEST_FACTOR * jnp.sqrt(jnp.maximum(square - mean * mean, 0)) + 1e-8
     if quantizer.scale_rule == "quest_nearest":
         scale *= 2**0.5
@@ -128,6 +130,7 @@ def _least_squares(
     quantizer: Quantizer,
     scales: Scales,
     blocks: Blocks,
+    platform: str | None,
 ) -> Array:
     """For each block, the first candidate with the least squared error."""
     if quantizer.rounding == "stochastic":  # A choice that saw the noise would be biased.
@@ -138,14 +141,17 @@ def _least_squares(
         element = from_bits(trial.round(magnitudes, quantizer).magnitude)
         return element.astype(jnp.float64) * trial.wide_block()
 
-    best = candidates[0]
-    for code in candidates[1:]:
+    def better(best: Array, code: Array) -> tuple[Array, None]:
         # (x - g v)^2 - (x - g w)^2 = g (w - v) (2 x - g (v + w)). Without the leading g these terms
         # are exact in float64, so a tie is a true tie and no compiler can move it.
         v, w = decoded(best), decoded(code)
         gain = (w - v) * (2 * floats.to_float64(magnitudes) - scales.wide_tensor() * (v + w))
-        best = jnp.where(gain.sum(blocks.within, keepdims=True) > 0, code, best)
-    return best
+        return jnp.where(blocks.sum(gain, platform) > 0, code, best), None
+
+    first, *others = candidates
+    if len(others) > 2:
+        return lax.scan(better, first, jnp.stack(others))[0]
+    return functools.reduce(lambda best, code: better(best, code)[0], others, first)
 
 
 def unbiased_scales(
@@ -162,7 +168,7 @@ def unbiased_scales(
     assert scale is not None and scales.block is not None
     u, q = (from_bits(t).astype(jnp.float64) for t in (scales.divide(magnitudes), elements))
     above, below = (
-        split_axis(blocks.reduce(jnp.sum, t, platform), axis, count).sum(axis, keepdims=True)
+        split_axis(blocks.sum(t, platform), axis, count).sum(axis, keepdims=True)
         for t in (u * u, u * q)
     )
     stretch = jnp.repeat(jnp.where(below > 0, above / below, 1), count, axis)

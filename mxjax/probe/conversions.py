@@ -84,7 +84,7 @@ class Convert:
         op: Any = self.op
         old, *sources, scale = operands(words, self._widths)
         if isinstance(op, CrossLaneWiden):
-            selector = options.get("scale_sel", self.scale_sel)
+            selector = options.get("scale_sel", self.scale_sel or 0)
             result = op(sources[0].reshape(-1, 32, op.registers), scale.reshape(-1, 32), selector)
             return np.asarray(result).view("<u4").reshape(old.shape)
         if isinstance(op, StochasticNarrow):

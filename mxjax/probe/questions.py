@@ -16,6 +16,17 @@ from mxjax.formats.element import E8M0
 from mxjax.probe.rows import Form, Rows, values
 
 WIDEST_GAP = 54
+# -0, both infinities, NaNs with payloads, subnormals and the largest number.
+ODD_ACCUMULATORS = (
+    1 << 31,
+    0x7F800000,
+    0xFF800000,
+    0x7FC12345,
+    0xFF800001,
+    1,
+    0x807FFFFF,
+    0x7F7FFFFF,
+)
 
 
 class Probe(NamedTuple):
@@ -245,17 +256,6 @@ def _special(form: Form, n: int, rng: np.random.Generator) -> Rows:
             some = at[rng.random(n) < 0.1]
             extremes = rng.choice([0, side.scale.nan_code or 0], len(some))
             scales[some, rng.integers(scales.shape[1], size=len(some))] = extremes
-    # -0, both infinities, NaNs with payloads, subnormals and the largest number.
-    patterns = [
-        0x80000000,
-        0x7F800000,
-        0xFF800000,
-        0x7FC12345,
-        0xFF800001,
-        1,
-        0x807FFFFF,
-        0x7F7FFFFF,
-    ]
-    some = rng.random(n) < 0.6
-    rows.c.view(np.uint32)[some] = rng.choice(patterns, some.sum())
+    some = at[rng.random(n) < 0.6]
+    rows.c.view(np.uint32)[some] = rng.choice(ODD_ACCUMULATORS, len(some))
     return rows

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -127,7 +127,8 @@ def _bits(pattern: np.uint32) -> str:
 @functools.cache
 def _table(input: Input, signed: bool) -> Piece:
     """Every code of a format under every scale code, decoded, as `[code, scale]`."""
-    codes, scales = np.indices((256, 256), np.uint8).reshape(2, 1, 1, -1)
+    grid: Any = np.indices((256, 256), np.uint8)
+    codes, scales = grid.reshape(2, 1, 1, -1)
     operand = Operand(codes, scales if input.scale else None, input, signed, 1)
     piece = jax.jit(Operand.whole, compiler_options={"xla_backend_optimization_level": 0})(operand)
     return Piece(*(np.asarray(x).reshape(256, 256) for x in piece))  # type: ignore[arg-type]

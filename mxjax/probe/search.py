@@ -59,7 +59,7 @@ def ranges_for(sets: Sequence[Rows]) -> Ranges:
     results = np.concatenate([rows.d for rows in sets])
     seen, counts = np.unique(results[np.isnan(results.view(np.float32))], return_counts=True)
     nans = dict.fromkeys([*seen[np.argsort(-counts)[:2]].tolist(), 0x7FFFFFFF, 0xFFC00000])
-    return {"structure": structures, "nan_bits": list(nans)} | RANGES
+    return {"structure": structures, "nan_bits": list(nans), **RANGES}
 
 
 def as_point(model: Model) -> Point:
@@ -168,7 +168,7 @@ def _guess(ranges: Ranges, old: Point, rng: np.random.Generator) -> Point:
     """A relative of `old`, with its widths dealt out anew and often another structure."""
 
     def pick(values: Sequence[Any]) -> Any:
-        return values[rng.integers(len(values))]
+        return values[int(rng.integers(len(values)))]
 
     new = dict(old)
     widths = [old[key] for key in RANGES if key.endswith("_bits") and (old[key] or 99) < 40]

@@ -1,5 +1,6 @@
 """`identify`, on black boxes."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -110,13 +111,11 @@ def test_random_parameters_are_recovered(seed):
         (NVFP4, NVFP4, 64),
     ][seed % 4]
     rng, form = np.random.default_rng(seed), form_of(a, b, k)
-    while True:
-        hidden = random_model(rng, k)
-        try:
-            questions.draw(form, 1, rng, hidden).predict(hidden)
+    rows = questions.draw(form, 64, rng, hardware.gfx950)
+    for _ in range(100):
+        with contextlib.suppress(ValueError):  # Its sums would overflow.
+            rows.predict(hidden := random_model(rng, k))
             break
-        except ValueError:  # Its sums would overflow.
-            continue
     found = probe.identify(on_host(hidden, form), a_format=as_format(a), b_format=as_format(b), k=k)
     assert found.evidence == "inferred" and found.can_multiply(as_format(a), as_format(b))
     aimed = questions.draw(form, 10_000, rng, hidden)
