@@ -29,6 +29,15 @@ def markdown(rows: Iterable[Mapping[str, Any]], columns: Columns) -> str:
     return capture.get().strip()
 
 
+def by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
+    """One line for each reason, with the first of the names that have it."""
+    lines = []
+    for reason in dict.fromkeys(reasons.values()):
+        first, *others = (name for name, why in reasons.items() if why == reason)
+        lines.append(f"{verb} {first!r}{f' and {len(others)} more' if others else ''}: {reason}.")
+    return lines
+
+
 def column(heading: str, spec: str = "") -> Any:
     """A field of a `Table`'s rows."""
     return dataclasses.field(metadata={"column": (heading, spec)})

@@ -138,13 +138,13 @@ def _open_file(path: Path) -> Source:
 
 def _open_numpy(path: Path) -> Source:
     loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return Source(path, {path.stem: Stored(lambda: loaded)}, [])
+    arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else loaded
 
     def read(name: str) -> np.ndarray:
-        return np.asarray(loaded[name])  # A member that is not an array arrives as bytes.
+        x = np.asarray(arrays[name])  # A member that is not an array arrives as bytes.
+        return x.astype(x.dtype.newbyteorder("="), copy=False)
 
-    return Source(path, {name: Stored(functools.partial(read, name)) for name in loaded.files}, [])
+    return Source(path, {name: Stored(functools.partial(read, name)) for name in arrays}, [])
 
 
 def _open_safetensors(path: Path) -> Source:

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxjax._files import PathLike
+from mxjax._table import by_reason
 from mxjax.checkpoint.configs import is_embedding
 from mxjax.checkpoint.reading import load
 from mxjax.checkpoint.writing import compressed_layout, write
 from mxjax.ops.array import MXArray
+from mxjax.ops.primitive import CPU_OPTIONS
 from mxjax.ops.quantize import FLOATS, quantize
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax.training.patterns import Patterns, as_patterns, matches
@@ -33,6 +35,9 @@ FUSED = (
 )
 INPUTS_FIRST = ("gpt2", "openai-gpt", "imagegpt")  # Their layers are (in, out).
 CHUNK = 1 << 17
+
+# For many small calls, this is quicker than checking and copying the arguments each time.
+_quantize = jax.jit(quantize, static_argnums=1, compiler_options=CPU_OPTIONS)
 
 
 @dataclasses.dataclass(repr=False)
@@ -55,10 +60,7 @@ class Report:
             "the compressed-tensors layout" if self.portable else "a layout that only mxjax reads"
         )
         lines = [f"Quantised {len(self.converted)} weights to {self.format}, in {layout}."]
-        for reason in dict.fromkeys(self.kept.values()):
-            first, *others = (name for name, why in self.kept.items() if why == reason)
-            lines += [f"Kept {first!r}{f' and {len(others)} more' if others else ''}: {reason}."]
-        return "\n".join(lines)
+        return "\n".join(lines + by_reason("Kept", self.kept))
 
 
 def convert(
@@ -178,10 +180,10 @@ def _quantized(x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
     size, flat = max(CHUNK // _multiple(quantizer), 1) * _multiple(quantizer), x.reshape(-1)
     scale = None
     if quantizer.format.tensor_scale:
-        scale = np.asarray(quantize(np.array([largest], np.float32), quantizer).tensor_scale)
+        scale = np.asarray(_quantize(np.array([largest], np.float32), quantizer).tensor_scale)
     chunks = [flat[start : start + size] for start in range(0, flat.size, size)]
     chunks[-1] = np.pad(chunks[-1], (0, size - chunks[-1].size))
-    pieces = [quantize(chunk, quantizer, tensor_scale=scale) for chunk in chunks]
+    pieces = [_quantize(chunk, quantizer, tensor_scale=scale) for chunk in chunks]
 
     def joined(*parts: jax.Array) -> Any:
         if parts[0].ndim == 0:

@@ -15,7 +15,7 @@ import typer
 
 from mxjax import checkpoint, hardware
 from mxjax._measures import tensors, units
-from mxjax._table import columns
+from mxjax._table import by_reason, columns
 from mxjax.cli.output import fail, print_table, progress, reporting_errors
 from mxjax.formats import FORMATS, Format, as_format
 from mxjax.ops.array import MXArray
@@ -25,10 +25,7 @@ DEVICE_ROWS = 512
 
 FORMAT_COLUMNS = {
     "format": ("format", ""),
-    "bits_per_value": ("bits/value", ".2f"),
-    "sqnr_db": ("SQNR (dB)", ".2f"),
-    "clipped": ("clipped", ".2%"),
-    "flushed": ("flushed to 0", ".2%"),
+    **{key: column for key, column in columns(tensors.FormatError).items() if key != "quantizer"},
     "matmul_error": ("matmul error", ".2%"),
 }
 
@@ -90,7 +87,7 @@ def _select(source: Mapping[str, Any], patterns: list[str] | None) -> list[str]:
 def _as_rows(tensor: Any, axis: int) -> np.ndarray:
     """A tensor as float32 rows that run along `axis`."""
     tensor = np.asarray(dequantize(tensor)) if isinstance(tensor, MXArray) else tensor
-    if not jnp.issubdtype(tensor.dtype.newbyteorder("="), jnp.floating):
+    if not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise Unusable(f"not floating-point ({tensor.dtype})")
     if tensor.itemsize == 1:
         raise Unusable(f"already quantised ({tensor.dtype})")
@@ -168,9 +165,8 @@ def _print(report: dict[str, Any]) -> None:
     print(f"Blocks run along axis {report['axis']}.")
     for format, count in report["decoded"].items():
         print(f"{count} were stored as {format}: their decoded values count as the originals.")
-    for reason in sorted(set(report["skipped"].values())):
-        first, *others = (name for name, why in report["skipped"].items() if why == reason)
-        print(f"Skipped {first!r}{f' and {len(others)} more' if others else ''}: {reason}.")
+    for line in by_reason("Skipped", report["skipped"]):
+        print(line)
     print_table(report["formats"], FORMAT_COLUMNS)
     if report["devices"]:
         m, k, n = report["device_matmul"]

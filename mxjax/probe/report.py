@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mxjax._hardware.model import Model
-from mxjax._table import Table, column
+from mxjax._table import Table, by_reason, column
 from mxjax.probe import search
 from mxjax.probe.capture import Capture
 from mxjax.probe.jobs import Dot
@@ -107,9 +107,7 @@ class Report:
 
     def __repr__(self) -> str:
         parts = [str(self.capture)]
-        for why in dict.fromkeys((refused := self.capture.refused).values()):
-            first, *others = (name for name in refused if refused[name] == why)
-            parts += [f"The runner refused {first!r} and {len(others)} more: {why!r}"]
+        parts += by_reason("The runner refused", self.capture.refused)
         for i, table in enumerate(self.verdicts or []):
             parts += [f"Unit {i + 1}:", str(table)]
         parts += ["Rows that the fit did not use:"] * (self.verdicts is not None)

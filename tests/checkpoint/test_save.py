@@ -230,3 +230,15 @@ def test_convert_destroys_nothing(monkeypatch):
     assert Path("out/model.safetensors").read_bytes() != before
     Path("out/notes.md").touch()
     assert "would delete 'notes.md'" in convert(*options, "--overwrite", status=1)
+
+
+def test_convert_takes_arrays_as_numpy_saves_them():
+    w, others = normal(6, 64), {"steps": np.arange(3), "a <b>.bias": normal(6).astype("f8")}
+    with open("My [red]Model.NPZ", "wb") as file:
+        np.savez(file, **{"a <b>.weight": np.asfortranarray(w).astype(">f4")}, **others)
+    checkpoint.convert("My [red]Model.NPZ", "new folder/out", "mxfp4")
+    expected = others | {"a <b>.weight": mx.quantize(w, "mxfp4")}
+    assert_same_bits(dict(checkpoint.load("new folder/out")), expected)
+    np.savez("wide.npz", **{"a.weight": w.astype("f8")})
+    with pytest.raises(ValueError, match=r"is float64\. Save it as float32"):
+        checkpoint.convert("wide.npz", "out", "mxfp4")
