@@ -1,5 +1,6 @@
 """Opens a checkpoint, and puts each quantised weight's parts together."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -94,16 +95,14 @@ def load(source: PathLike) -> Checkpoint:
     config = sources.read_json(folder / "config.json")
     allowed, left, readers = allowed_layouts(folder, config), dict(stored), Readers()
     with sources.reading(path):
-        multipliers = _take_noted(metadata, left, readers)
+        noted = _take_noted(metadata, left, readers)
     for name in list(left):
         if name in left and (found := _layout(name, left, allowed)):
             stem, layout = found
             parts = [left.pop(stem + suffix) for suffix in layout.parts]
             if (usual := stem + layout.name) in left:
                 raise SourceError(f"{usual!r} is stored both packed and plain. Remove one of them.")
-            readers[usual] = functools.partial(
-                _weight, usual, layout, parts, multipliers.get(usual)
-            )
+            readers[usual] = functools.partial(_weight, usual, layout, parts, *noted.get(usual, ()))
     for name, tensor in left.items():
         _check_plain(name, tensor)
         readers[name] = tensor.read
@@ -112,9 +111,9 @@ def load(source: PathLike) -> Checkpoint:
 
 def _take_noted(
     metadata: list[Mapping[str, str]], left: dict[str, Stored], readers: Readers
-) -> dict[str, float]:
-    """Moves the tensors that `save` has described to `readers`; returns its exact tensor scales."""
-    multipliers: dict[str, float] = {}
+) -> dict[str, tuple[float, bool]]:
+    """Moves the tensors that `save` has described to `readers`; returns `_weight`'s notes."""
+    noted = {}
     for entries in metadata:
         if "_quantization_metadata" in entries:
             raise SourceError("mxjax cannot apply ComfyUI's layouts, whose nibble order varies.")
@@ -127,14 +126,15 @@ def _take_noted(
                     f"This checkpoint has version {notes['version']!r}. Update mxjax."
                 )
             readers |= {name: left.pop(name).read for name in notes["plain"] if name in left}
-            multipliers |= {name: float.fromhex(x) for name, x in notes["tensor_scales"].items()}
+            for name, entry in notes["weights"].items():
+                noted[name] = float(entry["tensor_scale"] or 0), bool(entry["tiled"])
             for name, entry in notes["arrays"].items():
                 parts = [key and left.pop(key) for key in entry["parts"]]
                 static = format_from_fields(entry["format"]), entry["axis"], entry["length"]
                 readers[name] = functools.partial(_own, name, parts, *static)
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"its metadata does not fit its tensors: {error!r}") from error
-    return multipliers
+    return noted
 
 
 def _own(name: str, parts: list[Stored | None], *static: Any) -> MXArray:
@@ -207,7 +207,10 @@ def _check_plain(name: str, tensor: Stored) -> None:
         )
 
 
-def _weight(name: str, layout: Layout, parts: list[Stored], multiplier: float | None) -> MXArray:
+def _weight(
+    name: str, layout: Layout, parts: list[Stored], multiplier: float = 0, tiled: bool = False
+) -> MXArray:
+    """What `save` has noted, an exact `multiplier` or tiles, applies if the parts still agree."""
     format, (elements, scales, *others) = layout.format, (part.read() for part in parts)
     assert format.block_size and format.scale and format.scale.nan_code
     scales, length = scales.view(np.uint8), scales.shape[-1] * format.block_size
@@ -219,7 +222,6 @@ def _weight(name: str, layout: Layout, parts: list[Stored], multiplier: float | 
         stored = value = others[0].reshape(() if others[0].size == 1 else others[0].shape)
         if layout.divides:
             value = reciprocal(stored)
-            # Two divisions need not give the first number back, so `save` notes it.
             if multiplier and np.array_equal(reciprocal(np.float32(multiplier)), stored):
                 value = np.array(multiplier, np.float32)
         try:
@@ -228,6 +230,9 @@ def _weight(name: str, layout: Layout, parts: list[Stored], multiplier: float | 
             )
         except ValueError as error:
             raise SourceError(f"In {name!r}, {error} Export the checkpoint again.") from error
+    size = format.block_size
+    if tiled and np.array_equal(scales, scales[::size].repeat(size, 0)[: len(scales)]):
+        format, scales = dataclasses.replace(format, block=(size, size)), scales[::size]
     data = data if format.element.bits == 8 else data.view("<u4")
     return MXArray(jnp.asarray(data), jnp.asarray(scales), tensor_scale, format, -1, length)
 

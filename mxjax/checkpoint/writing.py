@@ -33,8 +33,8 @@ def save(
 ) -> None:
     """Writes a folder that `load` reads back bit for bit. It appears whole, or not at all.
 
-    A matrix named `*.weight` in MXFP4, MXFP6 E2M3, MXFP8 E4M3 or NVFP4, with whole blocks along its
-    last axis, takes the compressed-tensors layout. Any other is readable by mxjax only.
+    A matrix named `*.weight` in MXFP4, MXFP6 E2M3, MXFP8 E4M3 or NVFP4, with whole blocks or tiles
+    along its last axis, takes the compressed-tensors layout. Any other is readable by mxjax only.
 
     Args:
         path: A new or empty folder.
@@ -54,7 +54,8 @@ def save(
 
 def compressed_layout(name: str, x: MXArray) -> Layout | None:
     """The compressed-tensors layout that holds an array exactly, if there is one."""
-    layout = next((y for y in LAYOUTS if (y.maker, y.format) == (COMPRESSED, x.format)), None)
+    format = dataclasses.replace(x.format, block=x.format.block_size)  # A tile is many blocks.
+    layout = next((y for y in LAYOUTS if (y.maker, y.format) == (COMPRESSED, format)), None)
     if not (layout and name.endswith(".weight") and (x.ndim, x.axis) == (2, -1) and x.size):
         return None
     assert x.format.block_size and x.format.scale and x.format.scale.nan_code
@@ -68,7 +69,7 @@ def compressed_layout(name: str, x: MXArray) -> Layout | None:
 class _Shard:
     tensors: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: dict[str, Any] = dataclasses.field(
-        default_factory=lambda: {"version": VERSION, "plain": [], "tensor_scales": {}, "arrays": {}}
+        default_factory=lambda: {"version": VERSION, "plain": [], "weights": {}, "arrays": {}}
     )
 
     def parts(self, name: str, x: Any, layout: Layout | None) -> dict[str, Any]:
@@ -91,9 +92,13 @@ class _Shard:
                 "parts": [None if part is None else key for key, part in parts.items()],
             }
             return {key: part for key, part in parts.items() if part is not None}
+        # Two divisions need not give the tensor scale back, so it is noted exactly.
+        exact = None if scale is None else float(scale)
+        self.notes["weights"][name] = {"tensor_scale": exact, "tiled": x.format.tiled}
+        if x.format.tiled:
+            scales = np.repeat(scales, x.format.block_size or 1, 0)[: len(data)]
         values = [np.ascontiguousarray(data), scales]
         if scale is not None:
-            self.notes["tensor_scales"][name] = float(scale).hex()
             values.append(reciprocal(scale).reshape(1))
         views = {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F32": np.float32}
         return {
@@ -129,7 +134,7 @@ def write(
             elif name.endswith(".weight") and x.ndim == 2:
                 others.append(name.removesuffix(".weight"))
             for key, part in shard.parts(name, x, layout).items():
-                if key in places:
+                if key in places or key == "__metadata__":
                     raise ValueError(f"Two tensors would be stored as {key!r}. Rename one.")
                 shard.tensors[key], places[key] = np.asarray(part, order="C"), index
             size += x.nbytes

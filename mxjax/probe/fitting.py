@@ -93,15 +93,13 @@ def check(path: PathLike, hardware: Model | str | None = None) -> Report:
     """Compares every row of a capture with a model: by default, the built-in one of its target."""
     recorded = capture.read(path)
     model = as_model(hardware or recorded.target, "check")
-    listed = {(a.element, b.element) for unit in model.units for a, b in unit.inputs}
     pairs = {pair for unit in model.units for pair in unit.inputs}
     # Instructions also take FP6 and FP4 without scales, which no tensor format does.
+    pairs |= {(Input(a.element), Input(b.element)) for a, b in pairs}
     outcomes = [
         Outcome.of(job, rows, capture.unit_for(model, job.form))
         for job, rows in recorded.dots.items()
         if job.form[:2] in pairs
-        or not job.form.a.scale
-        and (job.form.a.element, job.form.b.element) in listed
     ]
     if recorded.dots and not outcomes:
         raise ValueError(f"{model} multiplies none of the formats in a {recorded.target} capture.")
@@ -138,27 +136,34 @@ def fit(path: PathLike, instructions: str = "*") -> Report:
     used |= {job: min(len(rows) // 2, 1024) for job, rows in dots.items() if job not in used}
     units, unexplained = _units({job: dots[job][:n] for job, n in used.items()}, recorded.target)
 
-    models = [search.as_model(unit.point) for unit in units]
-    chosen = {job: model for unit, model in zip(units, models, strict=True) for job in unit.sets}
-    outcomes = [
-        Outcome.of(job, rows[used[job] :], chosen[job])
-        if job in chosen
-        else Outcome.of(job, rows, search.as_model(unexplained[job]))
-        for job, rows in dots.items()
-    ]
+    chosen = {job: unit.point for unit in units for job in unit.sets}
+    outcomes = {}
+    for job, rows in dots.items():
+        prior = capture.unit_for(MODELS[recorded.target], job.form)
+        model = _derived(prior, (chosen | unexplained)[job])
+        outcomes[job] = Outcome.of(job, rows[used[job] :] if job in chosen else rows, model)
+
     # A model knows formats, not instructions, so one unit must serve all that take a pair.
-    owner = {job.form[:2]: chosen.get(job) for job in reversed(dots)}
-    failed = {
-        job.form[:2]
-        for job, outcome in zip(dots, outcomes, strict=True)
-        if outcome.wrong
-        or (unit := owner[job.form[:2]]) is None
-        or unit != chosen[job]
-        and not search.explains(search.as_point(unit), [dots[job]])
-    }
-    verified = [(m, {p for p in owner if owner[p] == m} - failed) for m in models]
+    owners = {job.form[:2]: chosen[job] for job in reversed(dots) if job in chosen}
+
+    def served(job: Dot) -> bool:
+        if outcomes[job].wrong:
+            return False
+        owner = owners[job.form[:2]]
+        return owner is chosen[job] or search.explains(owner, [dots[job]])
+
+    failed = {job.form[:2] for job in dots if not served(job)}
+    verified = [(u.point, {p for p in owners if owners[p] is u.point} - failed) for u in units]
     tables = [verdicts(unit.point, unit.prior, list(unit.sets.values())) for unit in units]
-    return Report(recorded, outcomes, _assembled(verified, recorded), tables, len(failed))
+    result = _assembled(verified, recorded)
+    return Report(recorded, list(outcomes.values()), result, tables, len(failed))
+
+
+def _derived(prior: Model, point: Point) -> Model:
+    """The parameters, under a name that says how they differ from the built-in ones."""
+    fitted = search.as_model(point).parameters
+    changes = {key: value for key, value in fitted.items() if value != prior.parameters[key]}
+    return prior.replace(**changes) if changes else prior
 
 
 def _units(sets: dict[Dot, Rows], target: str) -> tuple[list[_Unit], dict[Dot, Point]]:
@@ -194,10 +199,12 @@ def _units(sets: dict[Dot, Rows], target: str) -> tuple[list[_Unit], dict[Dot, P
     return units, unexplained
 
 
-def _assembled(verified: Iterable[tuple[Model, set[Any]]], source: capture.Capture) -> Model | None:
+def _assembled(verified: Iterable[tuple[Point, set[Any]]], source: capture.Capture) -> Model | None:
     def finished(model: Model, **changes: Any) -> Model:
         model = model.replace(name=f"{source.target}_probed", **changes)
         return attested("silicon" if source.from_silicon else "inferred", model)
 
-    units = [finished(model, inputs=frozenset(pairs)) for model, pairs in verified if pairs]
+    units = [
+        finished(search.as_model(p), inputs=frozenset(pairs)) for p, pairs in verified if pairs
+    ]
     return finished(units[0], paths=tuple(units[1:])) if units else None

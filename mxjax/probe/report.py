@@ -20,6 +20,7 @@ class Outcome:
     """How many of one form's rows a model gets wrong, and the smallest of those."""
 
     job: Dot
+    model: Model
     rows: int
     wrong: int
     smallest: list[str]
@@ -27,7 +28,7 @@ class Outcome:
     @classmethod
     def of(cls, job: Dot, rows: Rows, model: Model) -> "Outcome":
         wrong = rows[rows[:].wrong(model)]  # A copy, so that its decoded form is not kept.
-        return cls(job, len(rows), len(wrong), wrong.smallest_disagreements(model))
+        return cls(job, model, len(rows), len(wrong), wrong.smallest_disagreements(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +122,9 @@ class Report:
 
         names = dict.fromkeys(outcome.job.instruction for outcome in self.outcomes)
         examples = [
-            "\n  ".join([f"The smallest rows that disagree for {x.job.name}:", *x.smallest])
+            "\n  ".join(
+                [f"The smallest rows that disagree for {x.job.name}, under {x.model}:", *x.smallest]
+            )
             for x in self.outcomes
             if x.wrong
         ]

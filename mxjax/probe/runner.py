@@ -107,7 +107,7 @@ def prepare(job: Job, buffers: dict[str, bytes], device: str) -> tuple[Any, dict
     arguments = {
         key: getattr(tl, value) if key.endswith("_TYPE") else value
         for key, value in job["arguments"].items()
-    }
+    } | {"enable_fp_fusion": False}
     for name, data in (buffers | {"result": bytes(job["result_bytes"])}).items():
         dtype = torch.int32 if name in ("words", "c", "result") else torch.uint8
         arguments[name] = torch.frombuffer(bytearray(data or b"\0"), dtype=dtype).to(device)

@@ -40,6 +40,7 @@ def converted(recipe, seed):
         quick_if(True, mx.recipes.qat("nvfp4", "nvfp4"), True),
         quick_if(False, mx.recipes.qat("mxfp4"), True),
         quick_if(False, mx.recipes.mxfp8(), True),
+        quick_if(False, mx.recipes.mxfp4_amd(), True),
         quick_if(False, mx.recipes.quartet(), False),
     ],
 )

@@ -58,6 +58,18 @@ def test_the_compressed_tensors_layout():
     assert [group["input_activations"]["dynamic"] for group in groups] == [True, True, "local"]
 
 
+def test_tiles_are_served_as_blocks():
+    x = mx.quantize(normal(20, 48), mx.recipes.nvfp4().forward.rhs)
+    checkpoint.save("out", {"a.weight": x})
+    assert settings("out")["format"] == "nvfp4-pack-quantized"
+    assert_same_bits(checkpoint.load("out")["a.weight"], x)
+    file = Path("out/model.safetensors")  # Other programs do not read mxjax's notes.
+    file.write_bytes(file.read_bytes().replace(b'"mxjax":', b'"other":'))
+    served = checkpoint.load("out")["a.weight"]
+    assert served.format.name == "nvfp4"
+    np.testing.assert_array_max_ulp(mx.dequantize(served), mx.dequantize(x), 2)
+
+
 def test_every_tensor_scale_comes_back():
     x = mx.quantize(normal(2, 16), "nvfp4")
     scales = np.float32([*np.exp(normal(200) * 9), 1e-42, 3e38])

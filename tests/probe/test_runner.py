@@ -45,7 +45,6 @@ class Driver:
 @pytest.fixture
 def compile_for(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
 
     def compile(architecture, job, **changes):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(architecture))
