@@ -12,6 +12,7 @@ from flax import nnx
 from tokenizers import Tokenizer
 
 from experiments import llama
+from experiments.results import Results
 from mxjax.cli.output import fail
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -63,3 +64,14 @@ def windows(tokens: Any, count: int, length: int) -> np.ndarray:
     if len(tokens) <= rows * length:
         fail(f"The text gives {len(tokens):,} tokens, not {rows * length + 1:,}. Use a longer one.")
     return np.array([tokens[i * length : (i + 1) * length + 1] for i in range(rows)], np.int32)
+
+
+def prepare(
+    name: str, output: Path | None, options: dict[str, Any], quick_tokens: int
+) -> tuple[llama.Llama, np.ndarray, Results]:
+    """The model, the rows of tokens and the results so far, for an experiment that only scores."""
+    prose, quick = read(options["text"]), options["quick"]
+    network, encode = pretrained(options["model"], quick, options["seed"])
+    sizes = (quick_tokens, QUICK_CONTEXT) if quick else (options["tokens"], CONTEXT)
+    rows = windows(encode(prose), *sizes)
+    return network, rows, Results(name, output, options, text=checksum(prose))

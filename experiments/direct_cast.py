@@ -7,7 +7,7 @@ import typer
 
 import mxjax as mx
 from experiments import corpus, scoring, tables
-from experiments.results import Output, Quick, Results, Row, Seed
+from experiments.results import Output, Quick, Row, Seed
 from mxjax.formats import FORMATS
 
 
@@ -21,11 +21,7 @@ def main(
 ) -> None:
     """Score every format, and MXFP4's scale rules, on weights and on weights with activations."""
     options = {"model": model, "text": text, "tokens": tokens, "seed": seed, "quick": quick}
-    prose = corpus.read(text)
-    network, encode = corpus.pretrained(model, quick, seed)
-    sizes = (64, corpus.QUICK_CONTEXT) if quick else (tokens, corpus.CONTEXT)
-    rows = corpus.windows(encode(prose), *sizes)
-    results = Results("direct_cast", output, options, text=corpus.checksum(prose))
+    network, rows, results = corpus.prepare("direct_cast", output, options, quick_tokens=64)
     base = functools.cache(lambda: scoring.features(network, rows))
 
     def direct_cast(format: str, scale_rule: Any, activations: bool) -> Row:

@@ -13,7 +13,7 @@ from jax import Array
 
 import mxjax as mx
 from experiments import corpus, llama, scoring, tables
-from experiments.results import Output, Quick, Results, Row, Seed
+from experiments.results import Output, Quick, Row, Seed
 from mxjax import analysis
 from mxjax.formats import as_format
 
@@ -113,11 +113,7 @@ def main(
 ) -> None:
     """Run every linear layer through each device, and then long dot products."""
     options = {"model": model, "text": text, "tokens": tokens, "seed": seed, "quick": quick}
-    prose = corpus.read(text)
-    network, encode = corpus.pretrained(model, quick, seed)
-    sizes = (32, corpus.QUICK_CONTEXT) if quick else (tokens, corpus.CONTEXT)
-    rows = corpus.windows(encode(prose), *sizes)
-    results = Results("hardware", output, options, text=corpus.checksum(prose))
+    network, rows, results = corpus.prepare("hardware", output, options, quick_tokens=32)
 
     @functools.lru_cache(2)
     def base(format: str | None) -> Pass:

@@ -1,5 +1,8 @@
 """Microscaled numbers in JAX: quantisers, scaled matmuls and training recipes."""
 
+import importlib as _importlib
+from types import ModuleType as _Module
+
 from mxjax import hardware, recipes
 from mxjax.formats import Element, Format
 from mxjax.ops.array import MXArray
@@ -30,3 +33,10 @@ __all__ = [
     "scaled_matmul",
     "transform",
 ]
+
+
+def __getattr__(name: str) -> _Module:
+    """Imports the other public modules when they are first used."""
+    if name not in ("analysis", "checkpoint", "isa", "linen", "nnx", "plot", "probe"):
+        raise AttributeError(f"module 'mxjax' has no attribute {name!r}")
+    return _importlib.import_module(f"mxjax.{name}")

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from mxjax import isa
+from mxjax._sources import INDEX
 from mxjax.cli import app
-from mxjax.sources import INDEX
 from tests import reference
 from tests.support import normal
 

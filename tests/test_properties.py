@@ -143,7 +143,8 @@ def test_importing_is_quiet_and_light():
     code = """
 import sys, jax
 before = dict(jax.config.values)
-import mxjax, mxjax.checkpoint, mxjax.isa, mxjax.probe
+import mxjax
+mxjax.checkpoint.load, mxjax.isa.gfx950, mxjax.probe.identify
 assert not {"flax", "matplotlib", "torch", "triton"} & sys.modules.keys()
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 2)  # Raises once a backend has started.

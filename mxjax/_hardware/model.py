@@ -96,6 +96,9 @@ class Model:
             check_choice(f"{stage}_rounding", getattr(self, f"{stage}_rounding"), get_args(Cut))
         check_choice("group_exponent", self.group_exponent, ("largest", "scales"))
         check_choice("c_joins", self.c_joins, ("early", "late"))
+        for name in ("interleaved_groups", "products_overflow", "signed_scales"):
+            if getattr(self, name) not in (False, True):
+                raise ValueError(f"{name} must be True or False; got {getattr(self, name)!r}.")
         sizes = [1 << n for n in range(8)]
         step, group = self.products_per_step, self.products_per_group
         if step not in sizes or group not in sizes or group > step:

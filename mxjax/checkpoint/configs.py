@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mxjax._choices import name_of
+from mxjax._sources import SourceError, read_json
 from mxjax.checkpoint.layouts import (
     COMPRESSED,
     COMPRESSED_NAMES,
@@ -16,7 +17,6 @@ from mxjax.checkpoint.layouts import (
     Layout,
 )
 from mxjax.formats import FORMATS
-from mxjax.sources import SourceError, read_json
 
 Config = Mapping[str, Any]
 Formats = Callable[[str], Collection[str]]  # The formats that a module of this name may have.

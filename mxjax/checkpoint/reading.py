@@ -11,14 +11,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mxjax import sources
+from mxjax import _sources as sources
 from mxjax._files import PathLike
+from mxjax._sources import SourceError, Stored
 from mxjax.checkpoint.configs import allowed_layouts
 from mxjax.checkpoint.layouts import FOREIGN_PARTS, LAYOUTS, METADATA, VERSION, Layout
 from mxjax.formats.format import format_from_fields
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, checked_axis
-from mxjax.sources import SourceError, Stored
 
 # What belongs with a model's weights: its configuration, tokenizer, code and licence.
 SIDE_FILES = (

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from mxjax import sources
+from mxjax import _sources as sources
 from mxjax._files import PathLike, new_file_or_folder
 from mxjax.checkpoint.configs import compressed_config
 from mxjax.checkpoint.layouts import COMPRESSED, LAYOUTS, METADATA, VERSION, Layout

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import mxjax as mx
 from mxjax import checkpoint
+from mxjax._sources import INDEX
 from mxjax.cli import app
-from mxjax.sources import INDEX
 from tests import reference
 from tests.checkpoint import fixtures
 from tests.checkpoint.fixtures import F8, LAYOUTS, example, modelopt, quark, write

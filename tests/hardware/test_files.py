@@ -41,6 +41,7 @@ def test_bad_files(tmp_path):
         (json.dumps(record | {"version": 2}).encode(), "needs a newer mxjax"),
         (text.replace('"c_bits"', '"d_bits"').encode(), "d_bits"),
         (text.replace('"c_bits": 13', '"c_bits": 99').encode(), "c_bits must be"),
+        (text.replace("false", '"false"').encode(), "True or False"),
         (text.replace('"e4m3"', '"e9m9"').encode(), "e9m9"),
     ]:
         path.write_bytes(content)
