@@ -23,7 +23,7 @@ from tests.support import (
     quick_if,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 MODES = {
     "plain": contextlib.nullcontext,

@@ -37,8 +37,8 @@ def converted(recipe, seed):
 @pytest.mark.parametrize(
     ("recipe", "portable"),
     [
-        quick_if(True, mx.recipes.qat("nvfp4", "nvfp4"), True),
-        quick_if(False, mx.recipes.qat("mxfp4"), True),
+        quick_if(False, mx.recipes.qat("nvfp4", "nvfp4"), True),
+        quick_if(True, mx.recipes.qat("mxfp4"), True),
         quick_if(False, mx.recipes.mxfp8(), True),
         quick_if(False, mx.recipes.mxfp4_amd(), True),
         quick_if(False, mx.recipes.quartet(), False),

@@ -51,6 +51,7 @@ def verdicts(text):
     return {name: (new, verdict, others.strip()) for name, _, new, verdict, others in rows}
 
 
+@pytest.mark.exhaustive
 def test_a_fit_corrects_the_built_in_model():
     truth = hardware.hopper.replace(products_per_step=16, c_bits=15, result_rounding="down")
     record("hopper", devices.tiles(lambda job: truth), only="e5m2 e5m2")
