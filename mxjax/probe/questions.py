@@ -68,6 +68,7 @@ PROBES = (
     Probe(("large", "cancel", "other"), "small"),
     Probe(("other", "small"), "large"),
     *[Probe(("large", "small"), underflow=True)] * 3,  # A floor under the exponent.
+    Probe((), "large", underflow=True),
     Probe((), "large"),
 )
 
@@ -105,7 +106,9 @@ def _targeted(form: Form, probe: Probe, n: int, rng: np.random.Generator, near: 
     }
     plain = rng.random(n) < (0.85 if {"tie", "other"} & {*probe.products} else 0.4)  # Powers of 2.
     top = _top_exponents(form, n, rng)
-    if probe.underflow and E8M0 in (form.a.scale, form.b.scale):
+    if probe.underflow and not probe.products:
+        top, plain = rng.integers(-149, -100, n), np.zeros(n, bool)
+    elif probe.underflow and E8M0 in (form.a.scale, form.b.scale):
         top = either(0.4, -150, rng.integers(-149, -140, n))
         gap = top - rng.integers(-182, -150, n)
         plain |= rng.random(n) < 0.8

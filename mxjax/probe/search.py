@@ -143,7 +143,8 @@ def _attempt(
         if cost(point) < before:
             continue
         stuck += 1
-        weights = weights**0.8 * np.where(misses(point), 2, 1)
+        # In sixteenths, sums are exact, and every machine takes the same course.
+        weights = np.round(16 * weights**0.8 * np.where(misses(point), 2, 1)) / 16
         left.add(misses(point).tobytes())
         if stuck > 1:
             for _ in range(GUESSES):
@@ -157,7 +158,7 @@ def _attempt(
 def _near(own: Any, values: Sequence[Any]) -> Sequence[Any]:
     """A few of the values: both ends, and some at growing distances from `own`."""
     if isinstance(own, tuple):
-        return [v for v in values if sum(a != b for a, b in zip(v, own, strict=True)) <= 1]
+        return [v for v in values if v[0] == own[0] or v[1:] == own[1:]]
     if len(values) <= 4:
         return values
     near = values[::8] if own is None else [own + s * d for s in (1, 2, 4, 8, 16) for d in (1, -1)]
@@ -181,11 +182,13 @@ def _guess(ranges: Ranges, old: Point, rng: np.random.Generator) -> Point:
         elif rng.random() < 0.3:
             new[key] = pick(values) if len(values) <= 4 else values[0]
     if rng.random() < 0.7:
-        same_step = [s for s in ranges["structure"] if s[0] == old["structure"][0]]
-        new["structure"] = pick(
-            same_step if same_step and rng.random() < 0.7 else ranges["structure"]
-        )
+        step = old["structure"][0] * pick([1, 1, 1, 2, 2, 4, 0.5])
+        structures = ranges["structure"]
+        new["structure"] = pick([s for s in structures if s[0] == step] or structures)
         new["group_bits"] = pick(widths)
+        if rng.random() < 0.4:  # What looked like the step's cut may be a group's.
+            new |= {"group_bits": old["sum_bits"], "group_rounding": old["sum_rounding"]}
+            new["sum_bits"] = pick(WIDTHS[4:24])
     if rng.random() < 0.4:
         new["late_sum_bits"] = None
     return new

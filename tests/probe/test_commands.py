@@ -144,7 +144,7 @@ def test_gfx950_from_its_assembly():
     assert "49 of 49 conversions match" in text
     unsettled = {name for name, (_, word, _) in verdicts(text).items() if word != "confirmed"}
     assert unsettled == {"min_exponent", "signed_scales", "late_sum_bits"}
-    assert verdicts(text)["late_sum_bits"][2] == "32 to 46"  # normalized_bits hides any more.
+    assert verdicts(text)["late_sum_bits"][2] == "32 to 43"  # normalized_bits hides any more.
     model = hardware.load("capture.json")
     assert (model.evidence, model.parameters) == ("silicon", hardware.gfx950.parameters)
 
