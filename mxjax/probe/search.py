@@ -7,7 +7,7 @@ that its answers get wrong.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -19,6 +19,7 @@ SAMPLE = 384
 COUNTEREXAMPLES = 64
 ATTEMPTS = 6
 PATIENCE = 24  # How often an attempt may stick without getting better.
+RETRIES, NEAR_MISS = 2, 0.02  # With so few rows wrong, it starts again on more of them.
 GUESSES = 60  # Random models tried each time.
 
 CUTS = get_args(Cut)
@@ -92,14 +93,29 @@ def explains(point: Point, sets: Iterable[Rows]) -> bool:
 def fit(sets: Sequence[Rows], starts: Iterable[Point], attempts: int = ATTEMPTS) -> Point:
     """Parameters that explain all rows if any are found, and otherwise the best that were."""
     ranges, sample, points = ranges_for(sets), {0: sets[0][:SAMPLE]}, list(starts)
+    retries = RETRIES if attempts > 1 else 0
     while True:
         point = _solve(ranges, list(sample.values()), points, attempts)
         missed = ((i, rows[wrong(point, rows)]) for i, rows in enumerate(sets))
         index, rows = next(((i, rows) for i, rows in missed if len(rows)), (0, None))
-        if rows is None or not explains(point, sample.values()):
+        if rows is None:
             return point
+        points = [point]
+        if not explains(point, sample.values()):
+            if not retries or len(rows) > NEAR_MISS * len(sets[index]):
+                return point
+            retries, points = retries - 1, [point, *_look_alikes(point)]
         known = [sample[index]] if index in sample else []
-        sample[index], points = Rows.join([*known, rows[:COUNTEREXAMPLES]]), [point]
+        sample[index] = Rows.join([*known, rows[:COUNTEREXAMPLES]])
+
+
+def _look_alikes(point: Point) -> Iterator[Point]:
+    """The same cut, made by another stage."""
+    if (late := point["late_sum_bits"]) is None:
+        yield point | {"late_sum_bits": point["sum_bits"], "sum_bits": 40}
+    else:
+        yield point | {"late_sum_bits": None, "sum_bits": late, "sum_rounding": "down"}
+    yield point | {"c_bits": point["result_bits"], "c_rounding": point["result_rounding"]}
 
 
 def _solve(ranges: Ranges, sample: list[Rows], starts: list[Point], attempts: int) -> Point:
