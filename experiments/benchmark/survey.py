@@ -65,7 +65,6 @@ def _functions() -> Iterator[tuple[str, Callable[..., Any], Callable[..., Any]]]
     def itself(x: jax.Array, axis: int) -> jax.Array:
         return x
 
-    yield "negating", lambda x, _: -x, itself
     for q in QUANTIZERS:
         key = jax.random.key(0) if q.stochastic else None
         name = f"fake_quantize {'mxfp4 (tiles)' if q.format.tiled else q}"
