@@ -1,7 +1,8 @@
 """Models of GPU matrix units, for the `hardware=` argument of every matmul.
 
-Each has an `evidence`. That of `gfx950` and `gfx1250` is `"inferred"`: no recording of either has
-been published. `certain` tells which of their results do not depend on what is unknown.
+Each has an `evidence`. That of `gfx1250` is `"inferred"`: only its unscaled form with float16
+accumulators, `gfx1250_f16`, has been recorded. `certain` tells which results do not depend on what
+is unknown.
 """
 
 from mxjax._hardware.devices import (
@@ -12,6 +13,7 @@ from mxjax._hardware.devices import (
     gfx942,
     gfx950,
     gfx1250,
+    gfx1250_f16,
     hopper,
 )
 from mxjax._hardware.files import load, save
@@ -28,6 +30,7 @@ __all__ = [
     "gfx942",
     "gfx950",
     "gfx1250",
+    "gfx1250_f16",
     "hopper",
     "load",
     "save",

@@ -127,9 +127,9 @@ def _cut(x: Array, exponent: Array, rounding: Cut) -> Array:
     return _round(x * power_of_two(-exponent), rounding) * power_of_two(exponent)
 
 
-def _leading(x: Array) -> Array:
-    """The exponent of the leading bit of a float64, but no lower than float32's lowest."""
-    return _namespace(x).maximum((x.view(np.int64) >> 52 & 0x7FF) - 1023, -126)
+def _leading(x: Array, model: Model) -> Array:
+    """The exponent of the leading bit of a float64, but no lower than the result's lowest."""
+    return _namespace(x).maximum((x.view(np.int64) >> 52 & 0x7FF) - 1023, model.result.minexp)
 
 
 def _for_group(x: Piece, model: Model) -> Array:
@@ -153,7 +153,7 @@ def _step(
         of_sum = xp.maximum(of_sum, model.min_exponent)
     c = c[:, None, None]
     if model.c_joins == "early":
-        of_c = xp.where(c == 0, NO_EXPONENT, _leading(c)).astype(np.int32)
+        of_c = xp.where(c == 0, NO_EXPONENT, _leading(c, model)).astype(np.int32)
         of_sum = materialize(xp.maximum(of_sum, of_c))
 
     if plan.exact_bits is not None:
@@ -190,17 +190,49 @@ def _over_axis(function: Any, x: Array, axis: int) -> Array:
 def _add_and_round(products: Array, exponent: Array, c: Array, model: Model, watch: Watch) -> Array:
     xp = _namespace(c)
     if model.late_sum_bits is not None:
-        exponent = xp.maximum(exponent, _leading(c))
+        exponent = xp.maximum(exponent, _leading(c, model))
         products = watch("sum", products, _cut(products, exponent - model.late_sum_bits, "down"))
     aligned = _cut(c, exponent - model.c_bits, model.c_rounding)
     if model.c_dropped_beyond is not None:
-        aligned = xp.where(_leading(c) < exponent - model.c_dropped_beyond, 0, aligned)
+        aligned = xp.where(_leading(c, model) < exponent - model.c_dropped_beyond, 0, aligned)
     total = exact = products + watch("accumulator", c, aligned)
+    leading = _leading(total, model)
     if model.normalized_bits is not None:
-        total = _cut(total, _leading(total) - model.normalized_bits, "down")
-    total = _cut(total, _leading(total) - model.result_bits, model.result_rounding)
-    total = xp.where(abs(total) < 2.0**128, total, total * np.inf)
-    return watch("total", exact, xp.where(xp.isfinite(c), total, c))
+        total = _cut(total, leading - model.normalized_bits, "down")
+    total = _overflow(_cut(total, leading - model.precision, model.result_rounding), model)
+    total = xp.where(xp.isfinite(c), total, c)
+    if model.fp16_ovfl:
+        most = float(model.result.max)
+        total = xp.where(xp.isnan(total), 0, total.clip(-most, most))
+    return watch("total", exact, total)
+
+
+def _overflow(x: Array, model: Model) -> Array:
+    return _namespace(x).where(abs(x) < 2.0**model.result.maxexp, x, x * np.inf)
+
+
+def _with_nan(x: Array, where: Array, pattern: Any) -> Array:
+    """Puts a NaN with the payload of a float32 pattern into float64s, which arithmetic may not."""
+    xp = _namespace(x)
+    pattern = xp.asarray(pattern).astype(np.int64)
+    nan = (pattern >> 31 << 63) | (0x7FF << 52) | ((pattern & 0x7FFFFF) << 29)
+    return xp.where(where, nan, x.view(np.int64)).view(np.float64)
+
+
+def _first(c: Array, pattern: Array, model: Model) -> Array:
+    """The accumulator that a float32, given as float64 and as its pattern, starts as."""
+    if model.result_format != "float32":
+        c = _overflow(_cut(c, _leading(c, model) - model.result.nmant, "nearest_even"), model)
+    quieted = (pattern | floats.NAN) & (-1 << 23 - model.result.nmant)
+    return _with_nan(c, c != c, quieted if model.keeps_c_nan else model.nans[0])
+
+
+def _last(total: Array, pattern: Array) -> Array:
+    """The float32 pattern of the finished accumulator, from one that is right unless it is NaN."""
+    bits = total.view(np.int64)
+    nan = (bits >> 63 << 31) | floats.INF | ((bits >> 29) & 0x7FFFFF)
+    xp = _namespace(total)
+    return xp.where(total != total, nan.astype(np.int32), xp.where(total == 0, 0, pattern))
 
 
 def _unusual(model: Model) -> int:
@@ -217,7 +249,14 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
         unscaled = nominal - _outer(xp.add, a.exponents, b.exponents)
         huge = nominal + (abs(products) >= power_of_two(xp.maximum(unscaled, -99) + 1)) >= 128
         products = xp.where(huge & (products != 0), products * np.inf, products)
-    return c + xp.where(xp.isfinite(products), 0, products).sum((1, 2, 3)).astype(np.float64)
+    added = xp.where(xp.isfinite(products), 0, products).sum((1, 2, 3)).astype(np.float64)
+    invalid, from_operand = model.nans
+    total = xp.where(xp.isnan(c), c, c + added)
+    total = _with_nan(total, xp.isnan(added) | (xp.isnan(total) & ~xp.isnan(c)), invalid)
+    if from_operand == invalid:
+        return total
+    nan_rows = (xp.isnan(x.values).any((1, 2, 3)) for x in (a, b))
+    return _with_nan(total, _outer(xp.logical_or, *nan_rows), from_operand)
 
 
 def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
@@ -230,22 +269,21 @@ def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
         c = lax.cond(reach >= _unusual(model), lambda: _add_infinities(c, x, y, model), lambda: c)
         return _step(c, x, y, model, steps)
 
-    start = floats.signed_float64(floats.from_bits(c))
+    start = _first(floats.signed_float64(floats.from_bits(c)), c, model)
     total = lax.fori_loop(0, a.pieces(size), step, start)
-    return jnp.where(total == 0, 0, floats.signed_bits(total))
+    return _last(total, floats.signed_bits(total))
 
 
 @np.errstate(all="ignore")
 def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) -> np.ndarray:
     """`accumulate` in NumPy, from float32 to uint32, for operands decoded in whole steps."""
-    size, total = model.products_per_step, c.astype(np.float64)
+    size, total = model.products_per_step, _first(c.astype(np.float64), c.view(np.int32), model)
     for k in range(0, a.values.shape[1], size):
         x, y = (_slab(Piece(*(t[:, k : k + size] for t in p)), model, steps) for p in (a, b))
         if (x.nominal.max(-1) + y.nominal.max(-1)).max() >= _unusual(model):
             total = _add_infinities(total, x, y, model)
         total = _step(total, x, y, model, steps)
-    bits = (total + 0.0).astype(np.float32).view(np.uint32)
-    return np.where(np.isnan(total), np.uint32(model.nan_bits), bits)
+    return _last(total, total.astype(np.float32).view(np.int32)).view(np.uint32)
 
 
 def stages(
@@ -253,7 +291,7 @@ def stages(
 ) -> Iterator[tuple[int, list[str], Array, Array]]:
     """For one finite dot product: each step, the names of a stage's terms, and their two values."""
     steps, size = plan(model, a.input, b.input), model.products_per_step
-    total, seen = floats.signed_float64(floats.from_bits(c)), list[Any]()
+    total, seen = _first(floats.signed_float64(floats.from_bits(c)), c, model), list[Any]()
 
     def watch(stage: str, exact: Array, kept: Array) -> Array:
         seen.append((stage, exact, kept))

@@ -76,7 +76,7 @@ def _window(model: Model) -> int:
 def _width(model: Model) -> int:
     """The fraction bits of the narrowest adder after the groups."""
     widths = (model.sum_bits, model.late_sum_bits, model.c_bits, model.c_dropped_beyond)
-    return min(n for n in (*widths, model.normalized_bits, model.result_bits) if n is not None)
+    return min(n for n in (*widths, model.normalized_bits, model.precision) if n is not None)
 
 
 def _piece(operand: Operand, index: Array, size: int, model: Model) -> Piece:
@@ -98,11 +98,12 @@ def _merge(x: Summary, y: Summary) -> Summary:
 
 def _fits(products: Summary, c: Array, model: Model) -> Array:
     low, top, span, total = products
-    width = _width(model)
-    floor = -126 if model.min_exponent is None else max(-126, model.min_exponent - width)
+    width, floor, ceiling = _width(model), model.result.minexp, model.result.maxexp
+    if model.min_exponent is not None:
+        floor = max(floor, model.min_exponent - width)
     magnitude = c & floats.MAGNITUDE
     q = jnp.minimum(low, jnp.where(magnitude == 0, FAR, floats.lowest_bit(magnitude)))
-    limit = power_of_two(jnp.clip(q + width + 1, -FAR, 128).astype(jnp.int64))
+    limit = power_of_two(jnp.clip(q + width + 1, -FAR, ceiling).astype(jnp.int64))
     fits = (q >= floor) & (top <= jnp.minimum(q + width, 126))
     fits &= total + floats.from_bits(magnitude) < limit
     return fits if model.group_bits is None else fits & (span <= model.group_bits)

@@ -44,12 +44,12 @@ hopper = attested(
 ada = attested("silicon", hopper.replace(name="ada", products_per_step=16, min_exponent=-132))
 
 blackwell_f8f6f4 = attested(
-    "published",
+    "silicon",
     hopper.replace(name="blackwell_f8f6f4", inputs=_F8F6F4, sum_bits=25, c_bits=25, result_bits=23),
 )
 
 _blackwell_mxf4 = attested(
-    "published",
+    "silicon",
     Model(
         name="blackwell_mxf4",
         inputs=frozenset().union(
@@ -66,7 +66,7 @@ _blackwell_mxf4 = attested(
 )
 
 blackwell = attested(
-    "published", blackwell_f8f6f4.replace(name="blackwell", paths=(_blackwell_mxf4,))
+    "silicon", blackwell_f8f6f4.replace(name="blackwell", paths=(_blackwell_mxf4,))
 )
 
 gfx942 = attested(
@@ -92,17 +92,50 @@ gfx942 = attested(
     ),
 )
 
-# A hypothesis: gfx942's adder behind the narrower first stage that users' reports point to.
-gfx950 = gfx942.replace(
-    name="gfx950", inputs=_F8F6F4, products_per_step=32, interleaved_groups=False, group_bits=13
+# gfx942's adder behind a narrower first stage. Without an FP8 operand, it takes twice as many.
+_gfx950_f8 = gfx942.replace(
+    inputs=_F8F6F4, interleaved_groups=False, group_bits=13, products_overflow=False
+)
+_gfx950_f6f4 = attested(
+    "silicon",
+    _gfx950_f8.replace(
+        name="gfx950_f6f4",
+        inputs=_all_pairs(*_inputs("e2m3 e3m2 e2m1", 32, "e8m0")),
+        products_per_step=32,
+    ),
+    modes=("fp16_ovfl",),
+)
+gfx950 = attested(
+    "silicon", _gfx950_f8.replace(name="gfx950", paths=(_gfx950_f6f4,)), modes=("fp16_ovfl",)
 )
 
-# A placeholder whose errors have the reported sign and roughly the reported size.
-gfx1250 = gfx950.replace(
-    name="gfx1250", inputs=_gfx1250_pairs(32) | _gfx1250_pairs(16), group_rounding="down"
+# Only the unscaled instruction with float16 accumulators has been recorded. This takes its adder.
+gfx1250 = _gfx950_f8.replace(
+    name="gfx1250",
+    inputs=_gfx1250_pairs(32) | _gfx1250_pairs(16),
+    products_per_step=64,
+    products_per_group=16,
+    group_rounding="down",
+    late_sum_bits=31,
+    normalized_bits=None,
 )
 
-MODELS = {m.name: m for m in (gfx950, gfx1250, gfx942, blackwell, blackwell_f8f6f4, hopper, ada)}
+gfx1250_f16 = attested(
+    "silicon",
+    gfx1250.replace(
+        name="gfx1250_f16",
+        inputs=_all_pairs(*_FP8),
+        result_format="float16",
+        result_bits=10,
+        operand_nan_bits=0xFFC7A000,  # 0xFE3D in float16.
+        keeps_c_nan=True,
+    ),
+)
+
+MODELS = {
+    model.name: model
+    for model in (gfx950, gfx1250, gfx1250_f16, gfx942, blackwell, blackwell_f8f6f4, hopper, ada)
+}
 
 Arithmetic = Model | Literal["ideal"] | None
 HardwareLike = Model | str | None

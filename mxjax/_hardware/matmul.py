@@ -3,7 +3,6 @@
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from mxjax._hardware import certainty
@@ -28,27 +27,20 @@ def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: st
         return multiply(b, a, c.mT, model, platform).mT
     if model is None:
         bits = by_tiles(ideal, a, b, c, 1 << 20, max(IDEAL_ELEMENTS // a.length, 128))
-        nan = floats.NAN
-    else:
+        return jnp.where(bits & floats.MAGNITUDE > floats.INF, floats.NAN, bits)
 
-        def plain() -> Array:
-            total = contract(
-                *(x.whole().exact().astype(jnp.float32) for x in (a, b))
-            ) + floats.from_bits(c)
-            return jnp.where(total == 0, 0, floats.to_bits(total))
+    def plain() -> Array:
+        total = contract(*(x.whole().exact().astype(jnp.float32) for x in (a, b)))
+        total += floats.from_bits(c)
+        return jnp.where(total == 0, 0, floats.to_bits(total))
 
-        def stepwise() -> Array:
-            return by_tiles(
-                functools.partial(accumulate, model=model), a, b, c, *STEP_TILES[platform]
-            )
+    def stepwise() -> Array:
+        return by_tiles(functools.partial(accumulate, model=model), a, b, c, *STEP_TILES[platform])
 
-        _, m, n = c.shape
-        if c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n):
-            bits = stepwise()
-        else:
-            bits = lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
-        nan = int(np.uint32(model.nan_bits).view(np.int32))
-    return jnp.where(bits & floats.MAGNITUDE > floats.INF, nan, bits)
+    _, m, n = c.shape
+    if c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n):
+        return stepwise()
+    return lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
 
 
 def certain_outputs(a: Operand, b: Operand, c: Array, model: Model, platform: str | None) -> Array:

@@ -3,14 +3,17 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
+
 from mxjax._choices import check_choice
 from mxjax.formats import FORMATS, Element, Format
 
 Evidence = Literal["silicon", "published", "inferred"]
 Cut = Literal["toward_zero", "down", "nearest_even"]
+ResultFormat = Literal["float32", "float16"]
 
 EXACT_BITS = 53  # Sums are whole numbers held in float64.
-_DESCRIPTIVE = ("name", "evidence", "inputs", "paths")
+_DESCRIPTIVE = ("name", "evidence", "inputs", "paths", "modes")
 
 
 class Input(NamedTuple):
@@ -40,7 +43,8 @@ class Model:
     Attributes:
         name: What tables call it.
         evidence: `"silicon"` if it matches recorded hardware results, `"published"` if it matches a
-            model that its authors validated, and otherwise `"inferred"`, as is every derived model.
+            model that its authors validated, and otherwise `"inferred"`.
+        modes: The parameters that the device itself can switch, so that the evidence covers them.
         inputs: The pairs of formats that it can multiply.
         products_per_step: How many products are added before the accumulator is rounded.
         products_per_group: How many products of a step are summed first.
@@ -58,16 +62,21 @@ class Model:
         c_rounding: How the accumulator is cut to that width.
         c_dropped_beyond: The accumulator counts as zero if it is more binades down than this.
         normalized_bits: Width of the normalised total before its last rounding, rounding down.
-        result_bits: Fraction bits of the result.
+        result_format: The accumulator's type, which sets its range and its subnormals.
+        result_bits: Fraction bits of the result, if its format has that many.
         result_rounding: How the total is cut to that width.
         products_overflow: Whether a product of 2^128 or more counts as an infinity.
+        fp16_ovfl: AMD's mode bit: after each step, NaN becomes +0 and infinities saturate.
         signed_scales: Whether bit 7 of an E4M3 scale is a sign; if not, it is ignored.
-        nan_bits: The float32 pattern of every NaN result.
+        nan_bits: The float32 pattern of a NaN result. A float16 takes its leading bits.
+        operand_nan_bits: The pattern where an element or a scale is NaN, if that has its own.
+        keeps_c_nan: Whether a NaN accumulator keeps its payload, until a step makes another NaN.
         paths: Other models, each of which takes over for the inputs that it lists.
     """
 
     name: str
     evidence: Evidence = dataclasses.field(default="inferred", init=False)
+    modes: tuple[str, ...] = dataclasses.field(default=(), init=False, repr=False, compare=False)
     inputs: frozenset[tuple[Input, Input]] = dataclasses.field(repr=False)
     products_per_step: int
     products_per_group: int = 1
@@ -84,11 +93,15 @@ class Model:
     c_rounding: Cut = "toward_zero"
     c_dropped_beyond: int | None = None
     normalized_bits: int | None = None
+    result_format: ResultFormat = "float32"
     result_bits: int = 23
     result_rounding: Cut = "toward_zero"
     products_overflow: bool = False
+    fp16_ovfl: bool = False
     signed_scales: bool = True
     nan_bits: int = 0x7FFFFFFF
+    operand_nan_bits: int | None = None
+    keeps_c_nan: bool = False
     paths: tuple["Model", ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
@@ -96,7 +109,8 @@ class Model:
             check_choice(f"{stage}_rounding", getattr(self, f"{stage}_rounding"), get_args(Cut))
         check_choice("group_exponent", self.group_exponent, ("largest", "scales"))
         check_choice("c_joins", self.c_joins, ("early", "late"))
-        for name in ("interleaved_groups", "products_overflow", "signed_scales"):
+        check_choice("result_format", self.result_format, get_args(ResultFormat))
+        for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             if getattr(self, name) not in (False, True):
                 raise ValueError(f"{name} must be True or False; got {getattr(self, name)!r}.")
         sizes = [1 << n for n in range(8)]
@@ -121,22 +135,34 @@ class Model:
                     f"{name} must be a whole number from {low} to {high}, or the sums would "
                     f"overflow; got {value!r}."
                 )
-        if not (0 <= self.nan_bits < 1 << 32 and self.nan_bits & 0x7FFFFFFF > 0x7F800000):
-            raise ValueError(f"nan_bits={self.nan_bits:#x} is no float32 NaN, as 0xFFC00000 is.")
+        for name, bits in zip(("nan_bits", "operand_nan_bits"), self._nans, strict=True):
+            if not (0 <= bits < 1 << 32 and (bits & self._stored & 0x7FFFFFFF) > 0x7F800000):
+                raise ValueError(
+                    f"{name}={bits:#x} is no {self.result_format} NaN, as 0xFFC00000 is."
+                )
         if any(side.element.emax > 16 for pair in self.inputs for side in pair):
             raise ValueError("Elements of 2^17 and more would overflow a model's exponents.")
 
     def replace(self, **changes: Any) -> "Model":
-        """A model with other parameters. Its evidence is `"inferred"`.
+        """A model with other parameters, in its paths too unless `paths` is given.
+
+        Its evidence is `"inferred"`, unless only the device's own `modes` change.
 
         Examples:
             >>> from mxjax import hardware
             >>> print(hardware.hopper, "|", hardware.hopper.replace(sum_bits=14))
             hopper (silicon) | hopper[sum_bits=14] (inferred)
+            >>> print(hardware.gfx950.replace(fp16_ovfl=True))
+            gfx950[fp16_ovfl=True] (silicon)
         """
         name = f"{self.name}[{', '.join(f'{key}={value}' for key, value in changes.items())}]"
-        changes.setdefault("name", name)
-        return dataclasses.replace(self, **changes)
+        model = dataclasses.replace(self, **{"name": name} | changes)
+        if "paths" not in changes:
+            dropped = self.inputs - model.inputs
+            paths = [_follow(path, changes, dropped) for path in self.paths]
+            model = dataclasses.replace(model, paths=tuple(p for p in paths if p.inputs))
+        only_modes = changes and changes.keys() <= set(self.modes)
+        return attested(self.evidence, model, self.modes) if only_modes else model
 
     def can_multiply(self, a: Format, b: Format) -> bool:
         """Whether the unit has an instruction for these formats."""
@@ -166,11 +192,49 @@ class Model:
         """The fields that steer the arithmetic."""
         return {key: value for key, value in vars(self).items() if key not in _DESCRIPTIVE}
 
+    @property
+    def result(self) -> np.finfo:
+        """The limits of `result_format`."""
+        return np.finfo(self.result_format)
+
+    @property
+    def precision(self) -> int:
+        """The fraction bits that a result really has."""
+        return min(self.result_bits, self.result.nmant)
+
+    @property
+    def nans(self) -> tuple[int, int]:
+        """The float32 patterns of NaN from an invalid operation, and of NaN from an operand."""
+        return self._nans[0] & self._stored, self._nans[1] & self._stored
+
+    @property
+    def _nans(self) -> tuple[int, int]:
+        own = self.operand_nan_bits
+        return self.nan_bits, self.nan_bits if own is None else own
+
+    @property
+    def _stored(self) -> int:
+        return -1 << 23 - self.result.nmant
+
     def __str__(self) -> str:
         return f"{self.name} ({self.evidence})"
 
 
-def attested(evidence: Evidence, model: Model) -> Model:
+def _follow(path: Model, changes: dict[str, Any], dropped: frozenset[tuple[Input, Input]]) -> Model:
+    """A path of a model that gets these changes and loses these inputs."""
+    own = {key: value for key, value in changes.items() if key != "inputs"}
+    if path.inputs & dropped:
+        own |= {"name": changes.get("name", path.name), "inputs": path.inputs - dropped}
+    try:
+        return path.replace(**own) if own else path
+    except ValueError as error:
+        raise ValueError(
+            f"The changes do not fit the path {path.name}: {error} Change that parameter too, or "
+            "give paths=, such as () for none."
+        ) from None
+
+
+def attested(evidence: Evidence, model: Model, modes: tuple[str, ...] = ()) -> Model:
     """Marks a new model as backed by evidence, which no copy with other parameters inherits."""
-    object.__setattr__(model, "evidence", evidence)
+    vars(model).update(evidence=evidence, modes=modes)
     return model

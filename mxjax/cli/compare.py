@@ -148,9 +148,12 @@ def _measure(
 
 
 def _pair_devices(formats: list[Format], each_format: bool) -> dict[Format, list[hardware.Model]]:
-    """Each device with the first format that it can multiply, or with each such format."""
+    """Each device with the first format that it can multiply, or with each such format.
+
+    Operands that fill FP8's range would overflow a float16 accumulator, so those are left out.
+    """
     pairs = collections.defaultdict(list)
-    for model in hardware.MODELS.values():
+    for model in (m for m in hardware.MODELS.values() if m.result_format == "float32"):
         usable = [format for format in formats if model.can_multiply(format, format)]
         for format in usable if each_format else usable[:1]:
             pairs[format].append(model)
@@ -177,4 +180,5 @@ def _print(report: dict[str, Any]) -> None:
         print(
             "'error / quantising' is the device's RMS error over that of quantising the operands."
         )
-        print("'inferred' models are hypotheses: no recording of those devices has been published.")
+        if any(row["evidence"] == "inferred" for row in report["devices"]):
+            print("'inferred' models are hypotheses: those instructions have not been recorded.")

@@ -28,10 +28,13 @@ _WIDENING = Basis(
     "The bits of a NaN; flushing; the scale lanes of FP8's scale_sel 9 and 10, on which sources "
     "disagree; blocks of 16 on A0 silicon.",
 )
+_PRNG = Basis("inferred", "Follows AMD's manual, which defines it in full.", "It has no capture.")
 _MATRIX = Basis(
     "inferred",
-    "Layouts are those of AMD's manual, emulator and kernels. Sums are the gfx1250 placeholder's.",
-    "How sums are rounded, wherever they are not certain; negative E4M3 scales.",
+    "Layouts are those of AMD's manual, emulator and kernels. Sums are taken to follow the "
+    "recordings of the unscaled instruction with FP16 accumulators.",
+    "How sums are rounded, wherever they are not certain; NaN's bits; FP16_OVFL; negative E4M3 "
+    "scales.",
 )
 
 _nearest = Family(Narrow, "gfx1250", _NEAREST)
@@ -86,7 +89,7 @@ cvt_scale_pk8_f32_fp4 = _widen("cvt_scale_pk8_f32_fp4")
 cvt_scale_pk8_f16_fp4 = _widen("cvt_scale_pk8_f16_fp4")
 cvt_scale_pk8_bf16_fp4 = _widen("cvt_scale_pk8_bf16_fp4")
 
-prng_b32 = Prng("prng_b32", "gfx1250", Prng.BASIS)
+prng_b32 = Prng("prng_b32", "gfx1250", _PRNG)
 
 wmma_scale_f32_16x16x128_f8f6f4 = ScaledWMMA(
     "wmma_scale_f32_16x16x128_f8f6f4",

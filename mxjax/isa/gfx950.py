@@ -7,30 +7,29 @@ from mxjax.isa.seeds import Prng
 from mxjax.isa.table import Family
 from mxjax.isa.widen import UnscaledWiden, Widen, WidenToHalf
 
+_EMULATOR = "Matches the emulator that AMD calibrated on an MI350X."
 _CAPTURED = Basis(
     "silicon",
     "Matches 21 corner cases captured on an MI350X, and the emulator that AMD calibrated on it.",
     "No capture rounds between two nonzero codes, or has a selector other than 0.",
 )
-_CALIBRATED = Basis(
-    "published",
-    "Matches the emulator that AMD calibrated on an MI350X.",
-    "Which mode field flushes 16-bit inputs.",
-)
+_CALIBRATED = Basis("published", _EMULATOR, "Which mode field flushes 16-bit inputs.")
 _WIDENING = Basis(
-    "inferred",
-    "Follows AMD's manual and emulator, and matches the expectations of AMD's device tests.",
-    "The bits of a NaN, and which mode field flushes 16-bit results.",
+    "published",
+    _EMULATOR,
+    "FP6 under a NaN scale, and which mode field flushes 16-bit results.",
 )
-_UNSCALED = Basis(
-    "inferred",
-    "Follows AMD's manual, as the scaled form at scale 1.",
-    "The code of a NaN, and stochastic rounding to subnormals.",
+_UNSCALED = Basis("published", _EMULATOR, "Which mode field flushes the results of a narrowing.")
+_PRNG = Basis(
+    "published",
+    "Follows AMD's manual, as do the packed stochastic conversions of the calibrated emulator.",
+    "The instruction itself has no capture.",
 )
 _MATRIX = Basis(
-    "inferred",
-    "Layouts are those that AMD's kernels rely on. Sums are the gfx950 model's.",
-    "How sums are rounded, wherever they are not certain.",
+    "silicon",
+    "Sums match 10 dot products captured on an MI350X. Whole waves match the emulator that AMD "
+    "calibrated on it, in every pair of formats and of selectors.",
+    "Modifiers on C. The captures cover six pairs of formats; only one is scaled.",
 )
 
 _captured = Family(Narrow, "gfx950", _CAPTURED)
@@ -105,7 +104,7 @@ cvt_f32_bf8 = _plain_widen("cvt_f32_bf8")
 cvt_pk_f32_fp8 = _plain_widen("cvt_pk_f32_fp8")
 cvt_pk_f32_bf8 = _plain_widen("cvt_pk_f32_bf8")
 
-prng_b32 = Prng("prng_b32", "gfx950", Prng.BASIS)
+prng_b32 = Prng("prng_b32", "gfx950", _PRNG)
 
 mfma_scale_f32_16x16x128_f8f6f4 = ScaledMFMA(
     "mfma_scale_f32_16x16x128_f8f6f4", "gfx950", _MATRIX, shape=(16, 16, 128), wave=64, c_run=4

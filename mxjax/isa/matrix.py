@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from mxjax._hardware.devices import MODELS
 from mxjax._hardware.dither import AMD_ELEMENTS
+from mxjax._hardware.model import Model
 from mxjax.formats import ELEMENTS, Format
 from mxjax.formats.floats import MAGNITUDE, SIGN, from_bits, to_bits
 from mxjax.isa.instruction import Instruction, common_shape, named, selector
@@ -78,6 +79,7 @@ class MatrixInstruction(Instruction):
         sels: tuple[int, int] = (0, 0),
         scales: tuple[Any, Any] = (0, 0),
         c_mod: int = 0,
+        fp16_ovfl: bool = False,
     ) -> Array:
         layouts = self.layouts(*elements, *sels)
         a, b = (
@@ -88,7 +90,8 @@ class MatrixInstruction(Instruction):
             )
             for side, element, scale in zip("ab", elements, scales, strict=True)
         )
-        MODELS[self.target].path(a, b)
+        model = _model(self.target, selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)))
+        model.path(a, b)
         operands = {
             layout: None if x is None and "scale" in layout.name else layout.checked(self, x)  # type: ignore[arg-type]
             for layout, x in zip(layouts, registers, strict=True)
@@ -97,10 +100,15 @@ class MatrixInstruction(Instruction):
             k.name: x.shape[: -len(k.register_shape)] for k, x in operands.items() if x is not None
         }
         common_shape(self, **waves)
-        params = {"instruction": self, "layouts": layouts, "formats": (a, b)}
+        params = {"model": model, "layouts": layouts, "formats": (a, b)}
         return _multiply_p(
             *operands.values(), c_mod=selector(self, "c_mod", c_mod, range(4)), **params
         )[0]
+
+
+@functools.cache
+def _model(target: str, fp16_ovfl: int) -> Model:
+    return MODELS[target].replace(fp16_ovfl=True) if fp16_ovfl else MODELS[target]
 
 
 @functools.cache
@@ -134,7 +142,7 @@ def _multiply(
     c: Array,
     scale_a: Array | None,
     scale_b: Array | None,
-    instruction: MatrixInstruction,
+    model: Model,
     layouts: Layouts,
     formats: tuple[Format, Format],
     c_mod: int,
@@ -154,7 +162,7 @@ def _multiply(
     start = from_bits(to_bits(start) & (MAGNITUDE if c_mod & 2 else -1) ^ SIGN * (c_mod & 1))
     left = MXArray.from_codes(x, x_scales, formats[0], axis=-1)
     right = MXArray.from_codes(w, w_scales, formats[1], axis=-2)
-    d = scaled_matmul(left, right, start, hardware=instruction.target)
+    d = scaled_matmul(left, right, start, hardware=model)
     return layouts.c.to_registers(d).view(c.dtype)
 
 
@@ -176,6 +184,7 @@ class ScaledMFMA(MatrixInstruction):
         b_format: str | int = "e4m3",
         a_sel: int = 0,
         b_sel: int = 0,
+        fp16_ovfl: bool = False,
     ) -> Array:
         """Returns D, with the type and layout of `c`.
 
@@ -189,8 +198,10 @@ class ScaledMFMA(MatrixInstruction):
             b_format: Likewise, for `blgp`.
             a_sel: The byte of `scale_a` to read.
             b_sel: The byte of `scale_b` to read.
+            fp16_ovfl: The mode bit. After each step, NaN becomes +0 and infinities saturate.
         """
-        return self._run((a, b, c, scale_a, scale_b), (a_format, b_format), (a_sel, b_sel))
+        registers = a, b, c, scale_a, scale_b
+        return self._run(registers, (a_format, b_format), (a_sel, b_sel), fp16_ovfl=fp16_ovfl)
 
 
 class MFMA(MatrixInstruction):
@@ -204,9 +215,10 @@ class MFMA(MatrixInstruction):
         *,
         a_format: str | int = "e4m3",
         b_format: str | int = "e4m3",
+        fp16_ovfl: bool = False,
     ) -> Array:
         """Returns D, as the scaled form does when every scale is 1."""
-        return self._run((a, b, c, None, None), (a_format, b_format))
+        return self._run((a, b, c, None, None), (a_format, b_format), fp16_ovfl=fp16_ovfl)
 
 
 class ScaledWMMA(MatrixInstruction):
@@ -229,6 +241,7 @@ class ScaledWMMA(MatrixInstruction):
         c_mod: int = 0,
         reuse_a: bool = False,
         reuse_b: bool = False,
+        fp16_ovfl: bool = False,
     ) -> Array:
         """Returns D, with the type and layout of `c`.
 
@@ -249,7 +262,8 @@ class ScaledWMMA(MatrixInstruction):
             c_mod: 0 for C, 1 for -C, 2 for abs(C), 3 for -abs(C).
             reuse_a: A cache hint, without effect on the result.
             reuse_b: Likewise.
+            fp16_ovfl: The mode bit, taken to act as on gfx950.
         """
         del reuse_a, reuse_b
         registers, scales = (a, b, c, scale_a, scale_b), (a_scale_format, b_scale_format)
-        return self._run(registers, (a_format, b_format), (a_sel, b_sel), scales, c_mod)
+        return self._run(registers, (a_format, b_format), (a_sel, b_sel), scales, c_mod, fp16_ovfl)

@@ -1,7 +1,7 @@
 """Conversions from floats to 8, 6 and 4 bits."""
 
 import dataclasses
-from typing import get_args
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -52,6 +52,13 @@ class Conversion(Instruction):
 
 
 class _Narrowing(Conversion):
+    @property
+    def saturated_infinity(self) -> Literal["largest", "nan", "unchanged"]:
+        """What an infinite input becomes in FP8 and BF8 under FP16_OVFL."""
+        if isinstance(self, UnscaledNarrow | UnscaledStochasticNarrow):
+            return "unchanged"
+        return "nan" if self.target == "gfx1250" else "largest"
+
     def _run(
         self,
         x: ArrayLike,
@@ -62,6 +69,7 @@ class _Narrowing(Conversion):
         fp16_ovfl: bool,
         flush_denormals: bool,
         reading: SeedReading | None = None,
+        flush_results: bool = False,
     ) -> Array:
         if self.bits >= 32 and not (isinstance(old, int) and old == 0):
             raise ValueError(f"{self} writes whole registers, so old cannot apply. Leave it out.")
@@ -85,6 +93,7 @@ class _Narrowing(Conversion):
             sel=selector(self, "sel", sel, self.selectors),
             saturate=selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)),
             flush=selector(self, "flush_denormals", flush_denormals, (0, 1)),
+            flush_results=selector(self, "flush_results", flush_results, (0, 1)),
             reading=reading or SEED_READING[self.target],
         )[0]
 
@@ -161,9 +170,14 @@ class UnscaledNarrow(_Narrowing):
         sel: int = 0,
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
+        flush_results: bool = False,
     ) -> Array:
-        """Rounds float32 `[..., 2]` into half `sel` of `old`, like the scaled form at scale 1."""
-        return self._run(x, 1.0, None, old, sel, fp16_ovfl, flush_denormals)
+        """Rounds float32 `[..., 2]` into half `sel` of `old`, like the scaled form at scale 1.
+
+        Unlike that, it never saturates an infinite input. With `flush_results`, what would be
+        subnormal at full precision becomes a signed zero.
+        """
+        return self._run(x, 1.0, None, old, sel, fp16_ovfl, flush_denormals, None, flush_results)
 
 
 class UnscaledStochasticNarrow(_Narrowing):
@@ -178,9 +192,15 @@ class UnscaledStochasticNarrow(_Narrowing):
         sel: int = 0,
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
+        flush_results: bool = False,
     ) -> Array:
-        """Rounds float32 `[..., 1]` into byte `sel` of `old`, like the scaled form at scale 1."""
-        return self._run(x, 1.0, words(self, "seed", seed), old, sel, fp16_ovfl, flush_denormals)
+        """Rounds float32 `[..., 1]` into byte `sel` of `old`, like the scaled form at scale 1.
+
+        Unlike that, it never saturates an infinite input. With `flush_results`, a subnormal result
+        becomes a signed zero.
+        """
+        seed = words(self, "seed", seed)
+        return self._run(x, 1.0, seed, old, sel, fp16_ovfl, flush_denormals, None, flush_results)
 
 
 def scale_code(scale: Array) -> Array:
@@ -206,10 +226,11 @@ def _narrow(
     scale: Array,
     seed: Array | None,
     old: Array,
-    instruction: Conversion,
+    instruction: _Narrowing,
     sel: int,
     saturate: bool,
     flush: bool,
+    flush_results: bool,
     reading: SeedReading,
     platform: str | None,
 ) -> Array:
@@ -228,13 +249,20 @@ def _narrow(
     else:
         noise = dither(seed[..., None], jnp.arange(instruction.count), reading, x.dtype, element)
         code = round_to_grid(scaled, element, "stochastic", merge_lanes(noise, shape)).code
+    if flush_results:
+        # Nearest rounding tests for that as if exponents had no lower limit.
+        least = 2.0**element.emin * (1 - 2.0 ** -(element.mantissa_bits + 2))
+        tiny = magnitude < bits_of(least) if seed is None else code < 1 << element.mantissa_bits
+        code = jnp.where(tiny, 0, code)
 
     # The code after the largest is NaN in FP8 and Inf in BF8. Narrower formats have neither.
     limit = element.max_code + (element.bits == 8 and not saturate)
     code = jnp.where((magnitude >= INF) | (code_of_scale == 255), limit, jnp.minimum(code, limit))
+    if instruction.saturated_infinity == "unchanged":
+        code = jnp.where(magnitude == INF, element.max_code + 1, code)
     code = codes.attach_sign(bits & SIGN, code, element)
     if element.bits == 8:
-        infinity_is_nan = saturate and instruction.target == "gfx1250"
+        infinity_is_nan = saturate and instruction.saturated_infinity == "nan"
         nan = (magnitude >= INF + (not infinity_is_nan)) | (code_of_scale == 255)
         code = jnp.where(nan, NAN_CODES[element.name], code)
     packed = packing.pack(materialize(code.astype(jnp.uint8)).reshape(shape), element.bits)

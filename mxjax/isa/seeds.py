@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from mxjax._hardware.dither import prng
 from mxjax.formats.floats import wide_types
-from mxjax.isa.instruction import Basis, Instruction, floats, words
+from mxjax.isa.instruction import Instruction, floats, words
 
 __all__ = ["aiter", "composable_kernel", "hipblaslt", "philox", "primus_turbo"]
 
@@ -23,8 +23,6 @@ _step = jax.jit(prng)
 
 class Prng(Instruction):
     """V_PRNG_B32."""
-
-    BASIS = Basis("inferred", "Follows AMD's manual, which defines it in full.", "Nothing.")
 
     def __call__(self, seed: ArrayLike) -> Array:
         """Shifts uint32 seeds left, and XORs 0xC5 into those whose top bit fell out.

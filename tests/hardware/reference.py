@@ -16,22 +16,25 @@ RZ, RD, RNE = math.trunc, math.floor, round
 NVIDIA = {
     "L": 32, "G": 1, "dealt": False, "rule": "max", "F1": None, "m1": RZ, "F3": None, "m2": RZ,
     "mc": RZ, "mo": RZ, "drop": None, "Fn": None, "Pinf": False, "nan": 0x7FFFFFFF, "Emin": -133,
-    "unsigned": False,
+    "unsigned": False, "half": False, "ovfl": False, "operand_nan": None, "c_nan": False,
 }  # fmt: skip
 AMD = NVIDIA | {
-    "G": 8, "F1": 13, "F2": 24, "m2": RD, "F3": 32, "Fc": 24, "mc": RD, "drop": 25, "Fn": 31,
-    "Fo": 23, "mo": RNE, "Pinf": True, "nan": 0xFFC00000, "Emin": -999,
+    "L": 16, "G": 8, "F1": 13, "F2": 24, "m2": RD, "F3": 32, "Fc": 24, "mc": RD, "drop": 25,
+    "Fn": 31, "Fo": 23, "mo": RNE, "nan": 0xFFC00000, "Emin": -999,
 }  # fmt: skip
 F8F6F4 = NVIDIA | {"F2": 25, "Fc": 25, "Fo": 23}
 MXF4 = F8F6F4 | {"L": 64, "G": 16, "rule": "scale", "Emin": -139, "F2": 35, "Fc": 35}
+GFX1250 = AMD | {"L": 64, "G": 16, "m1": RD, "F3": 31, "Fn": None}
 UNITS = {
     "ada": NVIDIA | {"L": 16, "Emin": -132, "F2": 13, "Fc": 13, "Fo": 13},
     "hopper": NVIDIA | {"F2": 13, "Fc": 13, "Fo": 13},
     "blackwell_f8f6f4": F8F6F4,
     "blackwell_mxf4": MXF4 | {"unsigned": True},
-    "gfx942": AMD | {"L": 16, "dealt": True, "F1": 24},
+    "gfx942": AMD | {"dealt": True, "F1": 24, "Pinf": True},
     "gfx950": AMD,
-    "gfx1250": AMD | {"m1": RD},
+    "gfx950_f6f4": AMD | {"L": 32},
+    "gfx1250": GFX1250,
+    "gfx1250_f16": GFX1250 | {"Fo": 10, "half": True, "operand_nan": 0xFFC7A000, "c_nan": True},
 }
 
 
@@ -39,8 +42,8 @@ def cut(x, exponent, mode):
     return mode(x / TWO**exponent) * TWO**exponent
 
 
-def lead(x):
-    return max(log2(abs(x)), -126) if x else -126
+def lead(x, least=-126):
+    return max(log2(abs(x)), least) if x else least
 
 
 def nominal(number, format):
@@ -72,6 +75,7 @@ def step(terms, c, p):
     if special := [x for x in [c, *(x for x, _, _ in terms)] if not math.isfinite(x)]:
         return sum(special)
     c, count = Fraction(c), p["L"] // p["G"]
+    least, beyond = (-14, 16) if p["half"] else (-126, 128)
     groups = []
     for g in range(count):
         members = terms[g::count] if p["dealt"] else terms[g * p["G"] : (g + 1) * p["G"]]
@@ -81,20 +85,20 @@ def step(terms, c, p):
             groups.append((sum(kept), top))
     top = max([p["Emin"], *(e for _, e in groups)])
     if p["F3"] is None and c:
-        top = max(top, lead(c))
+        top = max(top, lead(c, least))
     total = sum(cut(x, top - p["F2"], p["m2"]) for x, _ in groups)
     if p["F3"] is not None:
-        top = max(top, lead(c))
+        top = max(top, lead(c, least))
         total = cut(total, top - p["F3"], RD)
-    if p["drop"] is None or lead(c) >= top - p["drop"]:
+    if p["drop"] is None or lead(c, least) >= top - p["drop"]:
         total += cut(c, top - p["Fc"], p["mc"])
     if p["Fn"] is not None:
-        total = cut(total, lead(total) - p["Fn"], RD)
-    return to_float(cut(total, lead(total) - p["Fo"], p["mo"]))
+        total = cut(total, lead(total, least) - p["Fn"], RD)
+    return to_float(cut(total, lead(total, least) - p["Fo"], p["mo"]), beyond)
 
 
-def to_float(x):
-    return float(x) if abs(x) < TWO**128 else math.copysign(math.inf, x)
+def to_float(x, beyond=128):
+    return float(x) if abs(x) < TWO**beyond else math.copysign(math.inf, x)
 
 
 def to_bits(x, nan):
@@ -103,6 +107,7 @@ def to_bits(x, nan):
 
 def dot(row, column, c, p):
     """The result's bits under the parameters `p`, or ideally if they are `None`."""
+    nan, c = int(np.float32(c).view(np.uint32)) | 0x400000, float(c)
     if p is None:
         numbers = [c, *(x[0] * y[0] for x, y in zip(row, column, strict=True))]
         if special := [x for x in numbers if not math.isfinite(x)]:
@@ -110,9 +115,20 @@ def dot(row, column, c, p):
         total = sum(map(Fraction, numbers))
         return to_bits(math.copysign(to_float(cut(total, lead(total) - 23, RNE)), total), None)
     terms = [(x * y, e + f, s + t) for (x, e, s), (y, f, t) in zip(row, column, strict=True)]
+    nan = nan if p["c_nan"] else p["nan"]
+    if p["half"] and math.isfinite(c):
+        c = to_float(cut(Fraction(c), lead(Fraction(c), -14) - 10, RNE), 16)
     for start in range(0, len(terms), p["L"]):
-        c = step(terms[start : start + p["L"]], c, p)
-    return to_bits(c, p["nan"])
+        part = slice(start, start + p["L"])
+        if math.isnan(step(terms[part], 0.0 if math.isnan(c) else c, p) if p["c_nan"] else c):
+            nan = p["nan"]
+        if p["operand_nan"] and any(math.isnan(x[0]) for x in row[part] + column[part]):
+            nan = p["operand_nan"]
+        c = step(terms[part], c, p)
+        if p["ovfl"] and not math.isfinite(c):
+            most = float(np.finfo(np.float16 if p["half"] else np.float32).max)
+            c = 0.0 if math.isnan(c) else math.copysign(most, c)
+    return to_bits(c, nan & 0xFFFFE000 if p["half"] else nan)
 
 
 def matmul(a, a_spec, b, b_spec, c, p):
@@ -125,7 +141,7 @@ def matmul(a, a_spec, b, b_spec, c, p):
 
     columns = rows(*b, b_spec)
     bits = [
-        [dot(row, column, float(start), p) for column, start in zip(columns, starts, strict=True)]
+        [dot(row, column, start, p) for column, start in zip(columns, starts, strict=True)]
         for row, starts in zip(rows(*a, a_spec), c, strict=True)
     ]
     return np.array(bits, np.uint32).view(np.float32)

@@ -10,13 +10,13 @@ from tests.hardware.cases import STYLES, random_case, scaled, unscaled
 from tests.hardware.reference import AMD, RD, RNE, RZ
 from tests.support import assert_same_bits, normal
 
-# What gfx950 and gfx1250 might really be.
+# What gfx1250 might really be, and other units whose adders are as wide.
 CANDIDATES = [
     AMD | {"L": step, "G": min(group, step), "m1": mode, "m2": mode, "mc": mode} | rest
     for (step, group), mode, rest in itertools.product(
         [(8, 4), (32, 16), (128, 32)], [RZ, RD, RNE], [{"Fc": 23}, {"F3": None, "F1": 14}]
     )
-] + [reference.F8F6F4]
+] + [reference.F8F6F4, reference.UNITS["gfx950_f6f4"]]
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,7 @@ CANDIDATES = [
         ("gfx950", scaled("e4m3"), scaled("e5m2")),
         ("gfx950", scaled("e3m2"), scaled("e3m2")),
         ("gfx1250", scaled("e2m3", 16), scaled("e2m1", 16, "e4m3")),
+        ("gfx1250_f16", unscaled("e4m3"), unscaled("e4m3")),
         ("hopper", unscaled("e4m3"), unscaled("e4m3")),
     ],
     ids=str,
@@ -36,7 +37,8 @@ def test_no_candidate_differs_where_it_is_certain(device, a, b):
         sure = np.asarray(hardware.certain(*case.arguments(), hardware=device))
         found.append(sure.sum())
         exact = case.expected(None)[sure]
-        for p in [reference.UNITS[device]] + CANDIDATES * (device != "hopper" and bool(sure.any())):
+        rivals = CANDIDATES if device in ("gfx950", "gfx1250") and sure.any() else []
+        for p in [reference.UNITS[device], *rivals]:
             assert_same_bits(case.expected(p)[sure], exact)
     assert sum(found) >= 15
 
@@ -80,7 +82,7 @@ def test_the_quick_path_is_not_taken_beyond_float32(left, right):
         c=np.tile(case.c, (64, 64)),
     )
     found = mx.scaled_matmul(*many.arguments(), hardware="gfx950")[:6, :5]
-    assert_same_bits(found, case.expected(reference.UNITS["gfx950"]))
+    assert_same_bits(found, case.expected(reference.UNITS["gfx950_f6f4"]))
 
 
 def test_it_needs_a_device():

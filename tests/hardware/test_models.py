@@ -23,6 +23,8 @@ QUICK = [
     ("blackwell_f8f6f4", FP4, FP4),
     ("gfx950", scaled("e5m2"), scaled("e4m3")),
     ("gfx950", unscaled("e4m3"), scaled("e3m2")),
+    ("gfx950", scaled("e3m2"), FP4),
+    ("gfx1250_f16", unscaled("e5m2"), unscaled("e4m3")),
     ("gfx1250", scaled("e5m2", 16), scaled("e2m1", 16, "e4m3")),
     ("gfx1250", scaled("e2m1", 32, "e5m3"), scaled("e2m1", 32, "e5m3")),
     ("ideal", scaled("e5m2"), scaled("e5m2")),
@@ -54,6 +56,8 @@ EVERY_PAIR = [("gfx1250", a, b) for a, b, legal in GFX1250 if legal] + [
 def parameters(device, a, b):
     if device == "blackwell":
         device = "blackwell_mxf4" if a[0] == b[0] == "e2m1" else "blackwell_f8f6f4"
+    if device == "gfx950" and not {a[0], b[0]} & {"e4m3", "e5m2"}:
+        device = "gfx950_f6f4"
     return reference.UNITS.get(device)
 
 
@@ -67,6 +71,12 @@ def check(model, p, a, b, rounds=2):
 @pytest.mark.parametrize(("device", "a", "b"), QUICK, ids=str)
 def test_random_matmuls(device, a, b):
     check(device, parameters(device, a, b), a, b)
+
+
+@pytest.mark.parametrize(("a", "b"), [(scaled("e5m2"), scaled("e4m3")), (FP4, FP4)], ids=str)
+def test_fp16_ovfl(a, b):
+    model = hardware.gfx950.replace(fp16_ovfl=True)
+    check(model, parameters("gfx950", a, b) | {"ovfl": True}, a, b)
 
 
 @pytest.mark.exhaustive
@@ -101,6 +111,8 @@ def random_parameters(rng):
         p["F1"] = pick(None, None, 2)
     if p["rule"] == "scale":
         p["F2"], p["F3"], p["Fc"] = min(p["F2"], 24), p["F3"] and 20, min(p["Fc"], 24)
+    p |= {"half": pick(False, False, True), "ovfl": pick(False, False, True)}
+    p |= {"operand_nan": pick(None, 0xFFC7A000), "c_nan": pick(False, True)}
     model = hardware.gfx1250.replace(
         products_per_step=p["L"],
         products_per_group=p["G"],
@@ -120,8 +132,12 @@ def random_parameters(rng):
         result_bits=p["Fo"],
         result_rounding=modes[p["mo"]],
         products_overflow=p["Pinf"],
+        result_format="float16" if p["half"] else "float32",
+        fp16_ovfl=p["ovfl"],
+        operand_nan_bits=p["operand_nan"],
+        keeps_c_nan=p["c_nan"],
     )
-    return model, reference.AMD | p
+    return model, reference.AMD | p | ({"Fo": 10} if p["half"] else {})
 
 
 @pytest.mark.parametrize("seed", [quick_if(seed < 2, seed) for seed in range(50)])
@@ -154,6 +170,37 @@ def test_gfx950_gives_what_users_have_reported():
         )
 
 
+def test_gfx950_rounds_after_16_products_beside_fp8_and_after_32_otherwise():
+    for format, one, expected in [("mxfp8", 0x38, 2**24), ("mxfp4", 2, 2**24 + 2)]:
+        a, b = (row([one, *[0] * 15, one], [127] * 4, format, axis) for axis in (-1, -2))
+        assert mx.scaled_matmul(a, b, 2.0**24, hardware="gfx950") == expected
+
+
+def test_no_single_product_overflows_on_gfx950():
+    ones = row([2, 2], [191] * 4, "mxfp4", -2)
+    for codes, c, expected in [([2, 10], 0.0, 0), ([10], np.inf, np.inf)]:
+        a = row(codes, [191] * 4, "mxfp4", -1)
+        assert mx.scaled_matmul(a, ones, c, hardware="gfx950") == expected
+
+
+@pytest.mark.parametrize("device", ["blackwell", "gfx950"])
+def test_changes_reach_the_paths(device):
+    a, b = (row([2, *[0] * 31, 2], [127, 122, 0, 0], "mxfp4", axis) for axis in (-1, -2))
+    model = hardware.MODELS[device]
+    assert mx.scaled_matmul(a, b, hardware=model) == 1 + 2**-10
+    narrow = model.replace(sum_bits=8, result_bits=8)
+    assert mx.scaled_matmul(a, b, hardware=narrow) == 1
+    assert [(unit.sum_bits, unit.evidence) for unit in narrow.units] == [(8, "inferred")] * 2
+    assert model.replace(sum_bits=8, paths=model.paths).paths == model.paths
+
+
+def test_paths_lose_inputs_with_their_model_and_refuse_what_cannot_apply():
+    fp8_only = hardware.gfx950.replace(inputs=hardware.hopper.inputs)
+    assert not fp8_only.can_multiply(mx.Format("e2m1"), mx.Format("e2m1"))
+    with pytest.raises(ValueError, match=r"path blackwell_mxf4.*paths="):
+        hardware.blackwell.replace(products_per_step=8)
+
+
 @pytest.mark.parametrize(("tail", "expected"), [(0x38, 1 + 2**-23), (0, 1), (0xB8, 1)])
 def test_ideal_breaks_a_tie_by_a_term_far_below(tail, expected):
     # 2^254 - 2^254 + 1 + 2^-24 + tail * 2^-254
@@ -165,14 +212,19 @@ def test_ideal_breaks_a_tie_by_a_term_far_below(tail, expected):
 
 def test_evidence():
     assert {name: model.evidence for name, model in hardware.MODELS.items()} == {
-        "gfx950": "inferred",
+        "gfx950": "silicon",
+        "gfx1250_f16": "silicon",
         "gfx1250": "inferred",
         "gfx942": "silicon",
-        "blackwell": "published",
-        "blackwell_f8f6f4": "published",
+        "blackwell": "silicon",
+        "blackwell_f8f6f4": "silicon",
         "hopper": "silicon",
         "ada": "silicon",
     }
+    saturating = hardware.gfx950.replace(fp16_ovfl=True)
+    assert [(unit.fp16_ovfl, unit.evidence) for unit in saturating.units] == [(True, "silicon")] * 2
+    assert saturating.replace(sum_bits=20).evidence == "inferred"
+    assert hardware.hopper.replace(fp16_ovfl=True).evidence == "inferred"
     assert dataclasses.replace(hardware.hopper, sum_bits=20).evidence == "inferred"
     with pytest.raises(dataclasses.FrozenInstanceError):
         hardware.hopper.sum_bits = 20
@@ -189,6 +241,9 @@ def test_evidence():
         ({"sum_rounding": "up"}, "toward_zero, down, nearest_even"),
         ({"c_joins": "early"}, "late_sum_bits"),
         ({"nan_bits": 0}, "no float32 NaN"),
+        ({"result_format": "float16", "nan_bits": 0x7F800001}, "no float16 NaN"),
+        ({"result_format": "half"}, "float32, float16"),
+        ({"fp16_ovfl": "yes"}, "True or False"),
         ({"group_bits": None}, "overflow"),
         ({"group_exponent": "scales"}, "overflow"),
     ],
@@ -202,7 +257,7 @@ def test_models_that_cannot_work_are_refused(changes, message):
 @pytest.mark.parametrize(
     ("device", "a", "b", "message"),
     [
-        ("gfx950", "nvfp4", "nvfp4", r"gfx950 \(inferred\) cannot multiply nvfp4.*mxfp4, mxfp6"),
+        ("gfx950", "nvfp4", "nvfp4", r"gfx950 \(silicon\) cannot multiply nvfp4.*mxfp4, mxfp6"),
         ("hopper", "mxfp8", "mxfp8", "It multiplies fp8_e4m3, fp8_e5m2"),
         ("blackwell", "nvfp4", "mxfp4", "It multiplies nvfp4 by: nvfp4"),
         ("mi300", "mxfp8", "mxfp8", "Choose from: ideal, gfx950"),

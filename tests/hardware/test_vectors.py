@@ -1,7 +1,9 @@
-"""Dot products recorded on GPUs, and others computed by MMA-Sim.
+"""Dot products recorded on GPUs, and others computed by MMA-Sim and by AMD's calibrated models.
 
-They are other people's data, so they live outside the repository: see `docs/development.md`.
+They are other people's data, so they live outside the repository: see `docs/architecture.md`.
 """
+
+import collections
 
 import numpy as np
 import pytest
@@ -9,53 +11,108 @@ import pytest
 import mxjax as mx
 from tests.support import VECTORS, assert_same_bits, needs_vectors, quick_if
 
-ROOT = VECTORS / "accumulation"
-FILES = sorted(ROOT.glob("**/*.npz"))
+FILES = [
+    path
+    for folder in ("accumulation", "amd", "blackwell")
+    for path in sorted((VECTORS / folder).glob("**/*.npz"))
+    if not any(word in path.name for word in ("_cvt_", "_waves_", "fp16", "bf16"))
+]
 DEVICES = {
     "ada": "ada",
     "h100": "hopper",
     "hopper": "hopper",
     "mi300x": "gfx942",
     "cdna3": "gfx942",
+    "mi350x": "gfx950",
+    "gfx950": "gfx950",
+    "gfx1250": "gfx1250_f16",
+    "rtx5070ti": "blackwell",
     "blackwell_mxf4": "blackwell",
     "blackwell": "blackwell_f8f6f4",
 }
+QUICK = ("_e4m3.", "e4m3_e4m3_k32", "acc16_16x16x64", "mxf4nvf4.", "gfx950_e2m1_e5m2_scale")
 
 pytestmark = needs_vectors
 
 
+def is_recorded(path):
+    return path.parent.name != "generated"
+
+
 def operand(rows, side, axis):
-    """Each row as a 1 x K or a K x 1 matrix."""
+    """Each row as a 1 x K or a K x 1 matrix. FP6 and FP4 without scales get scales of 1."""
     codes, element = rows[side], str(rows[f"{side}_format"])
-    format, scales = mx.Format(element, None) if "scale_a" not in rows else None, None
-    if format is None:
-        scales = rows[f"scale_{side}"]
-        block, scale = codes.shape[1] // scales.shape[1], str(rows["scale_format"]).lstrip("u")
-        format, scales = mx.Format(element, block, scale), np.expand_dims(scales, -3 - axis)
+    if "scale_a" in rows:
+        scales, scale = rows[f"scale_{side}"], str(rows["scale_format"]).lstrip("u")
+        format = mx.Format(element, codes.shape[1] // scales.shape[1], scale)
+    else:
+        format = mx.Format(element, None if mx.Format(element).element.bits == 8 else 32)
+        scales = format.block and np.full_like(codes[:, ::32], 127)
+    scales = None if scales is None else np.expand_dims(scales, -3 - axis)
     return mx.MXArray.from_codes(np.expand_dims(codes, -3 - axis), scales, format, axis)
+
+
+def floats(bits):
+    return bits.view(f"f{bits.itemsize}")[:, None, None]
 
 
 @pytest.mark.parametrize(
     "path",
-    [quick_if(path.parent == ROOT and "e5m2" not in path.name, path) for path in FILES],
-    ids=lambda path: path.stem,
+    [
+        quick_if(any(x in p.name for x in QUICK) and (is_recorded(p) or "ties" in p.name), p)
+        for p in FILES
+    ],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_every_row(path):
     rows = np.load(path)
-    a, b = operand(rows, "a", -1), operand(rows, "b", -2)
-    c, d = (rows[name].view(np.float32)[:, None, None] for name in "cd")
+    a, b, c = operand(rows, "a", -1), operand(rows, "b", -2), floats(rows["c"])
     if path.name.startswith("b200"):  # The legacy instruction: shorter steps, and c added after.
         legacy = mx.hardware.blackwell.replace(products_per_step=16)
         found = np.asarray(mx.scaled_matmul(a, b, hardware=legacy)) + c
-    else:
-        device = next(device for start, device in DEVICES.items() if path.name.startswith(start))
-        found = mx.scaled_matmul(a, b, c, hardware=device)
-    assert_same_bits(found, d)
+        return assert_same_bits(found, floats(rows["d"]))
+    device = next(device for start, device in DEVICES.items() if path.name.startswith(start))
+    for key in {"d", "d_ovfl"} & set(rows):
+        model = mx.hardware.MODELS[device]
+        if key == "d_ovfl" or "fp16_ovfl" in rows:
+            model = model.replace(fp16_ovfl=True)
+        found = np.asarray(mx.scaled_matmul(a, b, c, hardware=model))
+        assert_same_bits(found, floats(rows[key]).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        quick_if("e2m1_e5m2" in path.name, path)
+        for path in FILES
+        if path.name.endswith("scale_16x16x128.npz") and "gfx950_e2m1" in path.name
+        or "gfx950_e3m2_e3m2_scale" in path.name and "ties" not in path.name
+    ],
+    ids=lambda path: path.stem,
+)  # fmt: skip
+def test_amds_results_are_the_exact_sum_where_they_are_certain(path):
+    rows = np.load(path)
+    arguments = operand(rows, "a", -1), operand(rows, "b", -2), floats(rows["c"])
+    sure = np.asarray(mx.hardware.certain(*arguments, hardware="gfx950"))
+    exact = np.asarray(mx.scaled_matmul(*arguments, hardware="ideal"))
+    assert 0 < sure.sum() < sure.size
+    for key in ("d", "d_ovfl"):
+        assert_same_bits(floats(rows[key])[sure], exact[sure])
 
 
 def test_no_row_is_missing():
-    counts = {"recorded": 0, "b200": 0, "generated": 0}
+    counts = collections.Counter()
     for path in FILES:
-        kind = "b200" if path.name.startswith("b200") else "recorded"
-        counts[kind if path.parent == ROOT else "generated"] += len(np.load(path)["d"])
-    assert counts == {"recorded": 20_084, "b200": 10_000, "generated": 55_000}
+        counts[path.name.split("_")[0] if is_recorded(path) else "generated"] += len(
+            np.load(path)["d"]
+        )
+    assert counts == {
+        "ada": 10_000,
+        "h100": 10_000,
+        "b200": 10_000,
+        "mi300x": 84,
+        "mi350x": 12 + 3,
+        "gfx1250": 309,
+        "rtx5070ti": 39_936,
+        "generated": 55_000 + 24_650 + 1_600,
+    }

@@ -27,7 +27,12 @@ def random_words(seed, count, reading):
 
 
 def narrow(x, source, element, scale, r=None, ovfl=False, flush=False, chip="gfx950"):
-    """The code for the float `x` under the E8M0 code `scale`; stochastic if given the word `r`."""
+    """The code for the float `x` under the E8M0 code `scale`; stochastic if given the word `r`.
+
+    A scale of `None` is the unscaled instruction.
+    """
+    if scale is None:
+        scale, ovfl = 127, ovfl and math.isfinite(x)
     _, m, bias, count = LAYOUTS[element]
     bits = width(element)
     sign, limit = (math.copysign(1, x) < 0) << bits - 1, count - 1 + (bits == 8 and not ovfl)

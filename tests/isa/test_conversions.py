@@ -42,7 +42,7 @@ def check_narrowing(op, rng, scaled, stochastic, interleaved, count, element, so
     for lane, registers in zip(
         np.ndindex(LANES), np.reshape(found, (128, -1)).tolist(), strict=True
     ):
-        values, code = x[lane].astype(float).tolist(), int(codes[lane]) if scaled else 127
+        values, code = x[lane].astype(float).tolist(), int(codes[lane]) if scaled else None
         if interleaved:
             values = [v for pair in zip(values[:16], values[16:], strict=True) for v in pair]
         noise = reference.random_words(int(seed[lane]), count, reading)
@@ -96,6 +96,22 @@ def test_conversion(op, ovfl, flush):
         check_narrowing(op, rng, *arguments, ovfl=ovfl, flush=flush)
     else:
         check_widening(op, rng, scaled, count, ELEMENTS[source], result, ovfl, flush)
+
+
+def test_unscaled_narrowing_keeps_infinities_and_can_flush_its_results():
+    x = [[np.inf, 1e30]]
+    assert gfx950.cvt_pk_fp8_f32(x, fp16_ovfl=True).item() == 0x7E7F
+    assert gfx950.cvt_pk_bf8_f32(x, fp16_ovfl=True).item() == 0x7B7C
+    assert gfx950.cvt_scalef32_pk_fp8_f32(x, 1.0, fp16_ovfl=True).item() == 0x7E7E
+    for op, least, share, code in [
+        (gfx950.cvt_pk_fp8_f32, 2.0**-6, 31 / 32, 0x08),
+        (gfx950.cvt_pk_bf8_f32, 2.0**-14, 15 / 16, 0x04),
+    ]:
+        x = [[-least * (share - 2**-20), least * share]]
+        assert op(x).item() == code << 8 | 0x80 | code
+        assert op(x, flush_results=True).item() == code << 8 | 0x80
+    found = gfx950.cvt_sr_fp8_f32([[0.9 * 2**-6]] * 2, [0, 2**32 - 1], flush_results=True)
+    assert found.ravel().tolist() == [0, 0x08]
 
 
 def test_the_tables_are_complete_and_documented():

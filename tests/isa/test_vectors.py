@@ -1,4 +1,4 @@
-"""Captures, vendors' tests and emulators, and compilers' layouts: see `docs/development.md`."""
+"""Captures, vendors' tests and emulators, and compilers' layouts: see `docs/architecture.md`."""
 
 import itertools
 import json
@@ -124,6 +124,83 @@ def test_emulated_registers():
         assert_same_bits(found, data[f"{name}.words"])
         rows += len(x)
     assert rows == 4200
+
+
+CALIBRATED = VECTORS / "amd/generated"
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [quick_if(i % 3 == j, n, t) for i, n in enumerate(ELEMENTS) for j, t in enumerate(FLOATS)],
+)
+def test_calibrated_widening(name, target):
+    table = np.load(CALIBRATED / "gfx950_cvt_scaled_widen.npz")[f"{name}_{target}"]
+    op, (_, scales, codes) = find("gfx950", f"pk\\d*_{target}_{name}"), table.shape
+    src = np.zeros((codes, op.registers), np.uint32)
+    src[:, 0] = np.arange(codes)
+    scale = (np.arange(scales, dtype=np.uint32)[:, None] << 23).view("f4")
+    assert op.evidence == "published"
+    for mode, expected in enumerate(table):
+        found = op(src, scale, fp16_ovfl=mode & 1, flush_denormals=mode >> 1)
+        assert_same_bits(np.asarray(found)[..., 0], expected.view(FLOATS[target]))
+
+
+@pytest.mark.parametrize("rounding", ["rne", "sr"])
+@pytest.mark.parametrize("name", ["fp8", "bf8"])
+def test_calibrated_unscaled_narrowing(name, rounding):
+    data = np.load(CALIBRATED / "gfx950_cvt_unscaled_narrow.npz")
+    x, seed, mode, code = (
+        data.get(f"{name}_f32_{rounding}.{key}") for key in ("x", "seed", "mode", "code")
+    )
+    op = getattr(gfx950, f"cvt_{'pk' if seed is None else 'sr'}_{name}_f32")
+    arguments = np.repeat(x.view("f4")[:, None], op.count, 1), *[seed] * (seed is not None)
+    found = [
+        op(*arguments, fp16_ovfl=m & 1, flush_denormals=m >> 1 & 1, flush_results=m >> 2)
+        for m in range(8)
+    ]
+    assert len(code) == 3000
+    np.testing.assert_array_equal(np.choose(mode, np.array(found)[..., 0]) & 0xFF, code)
+
+
+@pytest.mark.parametrize("index", [quick_if(index == 0, index) for index in range(18)])
+def test_calibrated_selectors(index):
+    data = np.load(CALIBRATED / "gfx950_cvt_scaled_narrow_selectors.npz")
+    names = sorted({key.split(".")[0] for key in data})
+    assert len(names) == 18
+    x, scale, seed, old, sel, mode, word = (
+        data.get(f"{names[index]}.{key}")
+        for key in ("x", "scale", "seed", "old", "sel", "mode", "word")
+    )
+    op = getattr(gfx950, names[index])
+    arguments = x.view(op.dtype), scale.view("f4"), *[seed] * (seed is not None)
+    for s, m in set(zip(sel.tolist(), mode.tolist(), strict=True)):
+        found = op(*arguments, old=old, sel=s, fp16_ovfl=m & 1, flush_denormals=m >> 1)
+        lanes = (sel == s) & (mode == m)
+        assert_same_bits(np.asarray(found)[lanes, 0], word[lanes])
+
+
+@pytest.mark.parametrize(
+    ("name", "wave"),
+    [
+        quick_if(wave == 3 and (scale == "") == (shape == "32x32x64"), scale + shape, wave)
+        for scale, waves in (("scale_", 25), ("", 5))
+        for shape in ("16x16x128", "32x32x64")
+        for wave in range(waves)
+    ],
+)
+def test_calibrated_waves(name, wave):
+    waves = np.load(CALIBRATED / f"gfx950_waves_{name}.npz")
+    assert len(waves["d"]) == (25 if "scale" in name else 5)
+    case = {key: waves[key][wave] for key in waves}
+    op = instruction(f"mfma_{'scale_' * ('scale' in name)}f32_{name.split('_')[-1]}_f8f6f4")
+    options = {key: str(case[key]) for key in ("a_format", "b_format")}
+    layouts, scales = op.layouts(**options), ()
+    if "scale" in name:
+        options |= {key: int(case[key]) for key in ("a_sel", "b_sel")}
+        scales = case["scale_a"], case["scale_b"]
+    a, b = case["a"][:, : layouts.a.registers], case["b"][:, : layouts.b.registers]
+    for key in ("d", "d_ovfl"):
+        assert_same_bits(op(a, b, case["c"], *scales, **options, fp16_ovfl=key != "d"), case[key])
 
 
 @pytest.mark.parametrize("target", [quick_if(target == "f32", target) for target in FLOATS])
