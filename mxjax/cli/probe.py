@@ -13,7 +13,9 @@ from mxjax.probe.targets import TARGETS
 
 app = typer.Typer(no_args_is_help=True, help="Measure how a GPU's matrix unit adds.")
 
-CapturePath = Annotated[Path, typer.Argument(help="The capture.zip that run.py wrote.")]
+CapturePath = Annotated[
+    Path, typer.Argument(help="The capture.zip that run.py wrote, or the folder of a killed run.")
+]
 
 
 @app.command()
@@ -40,7 +42,8 @@ def fit(
 ) -> None:
     """Infer a model from a capture, verify it on other rows, and save it."""
     with working("Fitting"):
-        output = output or capture.with_name(f"{capture.stem}.json")
+        beside = capture / "capture.zip" if capture.is_dir() else capture
+        output = output or beside.with_name(f"{beside.stem}.json")
         if output.resolve() == capture.resolve():
             raise ValueError("The model would replace the capture. Give another --output.")
         check_free(output, overwrite)

@@ -20,9 +20,9 @@ class Comparison:
     """How a captured conversion differs from `mxjax.isa`'s.
 
     Attributes:
-        name: The instruction, and its `scale_sel` if it has one.
+        name: The instruction, with its `scale_sel` and its mode if they are not the default.
         wrong: How many lanes have other bits.
-        rival: Another seed reading or scale selector that fits better, if there is one.
+        rival: Another seed reading, scale selector or mode that fits better, if there is one.
         example: The registers of the first such lane.
     """
 
@@ -34,14 +34,25 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Convert:
-    """A conversion under one scale selector, with the default modes."""
+    """A conversion under one scale selector, with FP16_OVFL clear or set."""
 
     op: Conversion
     scale_sel: int | None = None
+    fp16_ovfl: bool = False
+
+    @property
+    def _modifier(self) -> str:
+        return f" scale_sel:{self.scale_sel}" if self.scale_sel else ""
 
     @property
     def name(self) -> str:
-        return f"v_{self.op.name}" + (f" scale_sel:{self.scale_sel}" if self.scale_sel else "")
+        """What captures call it. Stored captures rely on each name keeping its meaning."""
+        return f"v_{self.op.name}{self._modifier}{' fp16_ovfl' * self.fp16_ovfl}"
+
+    @property
+    def can_saturate(self) -> bool:
+        """Whether FP16_OVFL bears on its results."""
+        return self.op.element.bits == 8 if self._narrows else self.op.dtype == np.float16
 
     @property
     def _narrows(self) -> bool:
@@ -74,18 +85,17 @@ class Convert:
             floats = words[:, widths[0] :].view(op.dtype)[:, : op.count]
             floats[:] = _floats(op, exponents[:, :1], edge, rng)
         slots = ", ".join(f"{{{i}}}" for i in range(len(widths)))
-        mnemonic, _, modifier = self.name.partition(" ")
-        return wave_launch(op.target, f"{mnemonic} {slots} {modifier}", widths, LANES), {
-            "words": words
-        }
+        template = f"v_{op.name} {slots}{self._modifier}"
+        return wave_launch(op.target, template, widths, LANES, self.fp16_ovfl), {"words": words}
 
     def predict(self, words: np.ndarray, **options: Any) -> np.ndarray:
         """The destination registers, according to `mxjax.isa`."""
         op: Any = self.op
         old, *sources, scale = operands(words, self._widths)
+        options = {"fp16_ovfl": self.fp16_ovfl} | options
         if isinstance(op, CrossLaneWiden):
-            selector = options.get("scale_sel", self.scale_sel or 0)
-            result = op(sources[0].reshape(-1, 32, op.registers), scale.reshape(-1, 32), selector)
+            options.setdefault("scale_sel", self.scale_sel or 0)
+            result = op(sources[0].reshape(-1, 32, op.registers), scale.reshape(-1, 32), **options)
             return np.asarray(result).view("<u4").reshape(old.shape)
         if isinstance(op, StochasticNarrow):
             options["seed"] = sources.pop()[:, 0]
@@ -109,6 +119,7 @@ class Convert:
             rivals = [("scale_sel", i) for i in range(12 if self.op.element.bits == 8 else 8)]
         elif isinstance(self.op, StochasticNarrow) and self.op.target == "gfx1250":
             rivals = [("seed_reading", "words")]
+        rivals += [("fp16_ovfl", False)] * self.fp16_ovfl
         scores = {f"{key}={value!r}": len(wrong(**{key: value})) for key, value in rivals}
         best = min(scores, key=scores.__getitem__, default="")
         rival = f"{best}: {scores[best]} wrong" if best and scores[best] < len(lanes) else ""

@@ -9,12 +9,12 @@ import numpy as np
 
 from mxjax._files import PathLike
 from mxjax._hardware.devices import MODELS, as_model
-from mxjax._hardware.model import Input, Model, attested
+from mxjax._hardware.model import Evidence, Input, Model, attested
 from mxjax.formats import ELEMENTS, Format, as_format
-from mxjax.probe import capture, questions, search
+from mxjax.probe import capture, nans, questions, search
 from mxjax.probe.jobs import Dot
 from mxjax.probe.report import Outcome, Report, verdicts
-from mxjax.probe.rows import Form, Rows
+from mxjax.probe.rows import Form, Rows, is_nan
 from mxjax.probe.search import Point
 
 FIRST_ROWS, FRESH_ROWS, ROUNDS = 1 << 13, 1 << 16, 12
@@ -23,7 +23,15 @@ FAILURES = 3  # A search that fails is slow, so a fit gives up after this many.
 
 
 class Unexplained(ValueError):
-    """No parameters were found that explain a black box."""
+    """No parameters were found that explain a black box.
+
+    Attributes:
+        model: The best that were found.
+    """
+
+    def __init__(self, message: str, model: Model | None = None) -> None:
+        super().__init__(message)
+        self.model = model
 
 
 def identify(
@@ -58,19 +66,29 @@ def identify(
         return dataclasses.replace(rows, d=d.copy().view(np.uint32))
 
     rows = ask(FIRST_ROWS, MODELS["gfx950"])
-    starts = [search.as_point(unit) for model in MODELS.values() for unit in model.units]
+    units = (unit for model in MODELS.values() for unit in model.units)
+    starts = [search.as_point(unit) for unit in units if unit.result_format == "float32"]
     for _ in range(ROUNDS):
-        model = search.as_model(point := search.fit([rows], starts))
+        point = nans.fit(search.fit([rows], starts), [rows])
+        model = search.as_model(point).replace(name="identified", inputs=frozenset([form[:2]]))
         if not search.explains(point, [rows]):
             break
         fresh = ask(FRESH_ROWS, model)
-        if not (missed := fresh.wrong(model)).any():
-            return model.replace(name="identified", inputs=frozenset([form[:2]]))
-        rows, starts = Rows.join([rows, fresh[missed]]), [point]
+        if not len(missed := fresh[fresh.wrong(model)]):
+            if not rows.wrong(model).any():
+                return model
+            break
+        settled = search.explains(point, [missed]) and rows.wrong(model).any()
+        rows, starts = Rows.join([rows, missed]), [point]
+        if settled:  # The adder holds, and no rule for NaNs does.
+            break
+    summary = "No parameters explain this black box."
+    if search.explains(point, [rows]):
+        summary = "This error's `model` explains the black box but for the patterns of its NaNs."
     raise Unexplained(
-        f"No parameters explain this black box. The best that were found get "
-        f"{rows.wrong(model).sum()} of {len(rows)} rows wrong. The smallest:\n"
-        + "\n".join(rows.smallest_disagreements(model))
+        f"{summary} The best parameters that were found get {rows.wrong(model).sum()} of "
+        f"{len(rows)} rows wrong. The smallest:\n" + "\n".join(rows.smallest_disagreements(model)),
+        model,
     )
 
 
@@ -93,13 +111,15 @@ def check(path: PathLike, hardware: Model | str | None = None) -> Report:
     """Compares every row of a capture with a model: by default, the built-in one of its target."""
     recorded = capture.read(path)
     model = as_model(hardware or recorded.target, "check")
-    pairs = {pair for unit in model.units for pair in unit.inputs}
-    # Instructions also take FP6 and FP4 without scales, which no tensor format does.
-    pairs |= {(Input(a.element), Input(b.element)) for a, b in pairs}
+    if model.result_format != "float32":
+        raise ValueError(
+            f"{model} has {model.result_format} accumulators, but a capture's are float32. "
+            f"Check it against a model such as {recorded.target!r}."
+        )
     outcomes = [
-        Outcome.of(job, rows, capture.unit_for(model, job.form))
+        Outcome.of(job, rows, unit)
         for job, rows in recorded.dots.items()
-        if job.form[:2] in pairs
+        if (unit := capture.unit_for(model, job.form))
     ]
     if recorded.dots and not outcomes:
         raise ValueError(f"{model} multiplies none of the formats in a {recorded.target} capture.")
@@ -120,34 +140,42 @@ def fit(path: PathLike, instructions: str = "*") -> Report:
 
     The report's `model` multiplies only the pairs of formats for which every held-out bit of every
     instruction matches. It is `"silicon"` if the capture is from a device, and `None` if there is
-    no such pair.
+    no such pair. If no rule gives the patterns of the NaNs, it has every other bit right and is
+    `"inferred"`. Jobs with other scale selectors or modes are compared with it, and not fitted.
 
     Args:
         path: The capture.
         instructions: A glob, to fit only some instructions if they differ from each other.
     """
     recorded = capture.read(path)
-    dots = {j: r for j, r in recorded.dots.items() if fnmatch.fnmatch(j.instruction, instructions)}
-    if not dots:
+    if not recorded.dots:
+        raise ValueError(
+            f"{str(path)!r} has no dot products to fit. mxjax probe check says why, and compares "
+            "its conversions."
+        )
+    jobs = [job for job in recorded.dots if fnmatch.fnmatch(job.instruction, instructions)]
+    if not jobs:
         names = ", ".join(dict.fromkeys(job.instruction for job in recorded.dots))
         raise ValueError(f"{instructions!r} matches no matrix instruction. There are: {names}.")
+    dots = {job: recorded.dots[job] for job in jobs if job == job.plain}
     # Beside the leading forms, a few rows of each keep the search quick.
     used = {job: min(len(dots[job]) * 3 // 4, 24_576) for job in capture.leaders(dots)}
     used |= {job: min(len(rows) // 2, 1024) for job, rows in dots.items() if job not in used}
     units, unexplained = _units({job: dots[job][:n] for job, n in used.items()}, recorded.target)
 
     chosen = {job: unit.point for unit in units for job in unit.sets}
-    outcomes = {}
-    for job, rows in dots.items():
-        prior = capture.unit_for(MODELS[recorded.target], job.form)
-        model = _derived(prior, (chosen | unexplained)[job])
+    outcomes, points = {}, chosen | unexplained
+    for job in jobs:
+        model, rows = capture.built_in(recorded.target, job.form), recorded.dots[job]
+        if job.plain in points:
+            model = _derived(model, points[job.plain])
         outcomes[job] = Outcome.of(job, rows[used[job] :] if job in chosen else rows, model)
 
     # A model knows formats, not instructions, so one unit must serve all that take a pair.
     owners = {job.form[:2]: chosen[job] for job in reversed(dots) if job in chosen}
 
     def served(job: Dot) -> bool:
-        if outcomes[job].wrong:
+        if job not in chosen or outcomes[job].wrong > outcomes[job].other_nans:
             return False
         owner = owners[job.form[:2]]
         return owner is chosen[job] or search.explains(owner, [dots[job]])
@@ -155,8 +183,16 @@ def fit(path: PathLike, instructions: str = "*") -> Report:
     failed = {job.form[:2] for job in dots if not served(job)}
     verified = [(u.point, {p for p in owners if owners[p] is u.point} - failed) for u in units]
     tables = [verdicts(unit.point, unit.prior, list(unit.sets.values())) for unit in units]
-    result = _assembled(verified, recorded)
-    return Report(recorded, list(outcomes.values()), result, tables, len(failed))
+    kept = [job for job in dots if job.form[:2] not in failed]
+    exact = not any(_wrong_nans(owners[job.form[:2]], dots[job]) for job in kept)
+    evidence: Evidence = "silicon" if recorded.from_silicon and exact else "inferred"
+    result = _assembled(verified, f"{recorded.target}_probed", evidence)
+    return Report(recorded, list(outcomes.values()), result, tables, len(failed), not exact)
+
+
+def _wrong_nans(point: Point, rows: Rows) -> bool:
+    rows = rows[is_nan(rows.d)]
+    return bool(len(rows) and rows.wrong(search.as_model(point)).any())
 
 
 def _derived(prior: Model, point: Point) -> Model:
@@ -170,18 +206,15 @@ def _units(sets: dict[Dot, Rows], target: str) -> tuple[list[_Unit], dict[Dot, P
     """As few units as explain the sets; and for each set that none does, the best attempt."""
     units, unexplained, attempts = list[_Unit](), dict[Dot, Point](), list[Point]()
     for job, rows in sets.items():
-        prior = capture.unit_for(MODELS[target], job.form)
+        prior = capture.built_in(target, job.form)
         kin = [unit for unit in units if unit.prior == prior]
         if unit := next((unit for unit in kin if search.explains(unit.point, [rows])), None):
             unit.sets[job] = rows
             continue
         starts = [search.as_point(prior), *(unit.point for unit in units), *attempts]
-        if len(attempts) < FAILURES:
-            point = search.fit([rows], starts)
-        else:
-            point = min(starts, key=lambda point: search.wrong(point, rows).sum())
+        point = _search(job, rows, starts, give_up=len(attempts) >= FAILURES)
         if not search.explains(point, [rows]):
-            unexplained[job] = point
+            unexplained[job] = nans.fit(point, [rows])
             attempts = [*attempts, point][:FAILURES]
             continue
         for unit in kin:
@@ -196,13 +229,30 @@ def _units(sets: dict[Dot, Rows], target: str) -> tuple[list[_Unit], dict[Dot, P
             trial = unit.point | {key: value}
             if trial != unit.point and search.explains(trial, unit.sets.values()):
                 unit.point = trial
+        unit.point = nans.fit(unit.point, unit.sets.values())
     return units, unexplained
 
 
-def _assembled(verified: Iterable[tuple[Point, set[Any]]], source: capture.Capture) -> Model | None:
+def _search(job: Dot, rows: Rows, starts: list[Point], give_up: bool) -> Point:
+    """Parameters for the rows; or failing that, for another order of k; or else the best found."""
+    orders = [rows, rows.renumbered()] if job.order_in_doubt else [rows]
+    if known := next((p for order in orders for p in starts if search.explains(p, [order])), None):
+        return known
+    if give_up:
+        return min(starts, key=lambda point: search.wrong(point, rows).sum())
+    tries = []
+    for order in orders:
+        tries.append(search.fit([order], starts))
+        if search.explains(tries[-1], [order]):
+            return tries[-1]
+    return tries[0]
+
+
+def _assembled(
+    verified: Iterable[tuple[Point, set[Any]]], name: str, evidence: Evidence
+) -> Model | None:
     def finished(model: Model, **changes: Any) -> Model:
-        model = model.replace(name=f"{source.target}_probed", **changes)
-        return attested("silicon" if source.from_silicon else "inferred", model)
+        return attested(evidence, model.replace(name=name, **changes))
 
     units = [
         finished(search.as_model(p), inputs=frozenset(pairs)) for p, pairs in verified if pairs

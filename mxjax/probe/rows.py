@@ -91,6 +91,16 @@ class Rows:
         """Where `model` gives other bits than `d`."""
         return self.predict(model) != self.d
 
+    def wrong_numbers(self, model: Model) -> np.ndarray:
+        """The same, but with every NaN taken for any other."""
+        bits = self.predict(model)
+        return (bits != self.d) & ~(is_nan(bits) & is_nan(self.d))
+
+    def renumbered(self) -> "Rows":
+        """With the second and third 8 of every 32 products exchanged, and the scales left alone."""
+        order = np.arange(self.form.k).reshape(-1, 2, 2, 8).swapaxes(1, 2).ravel()
+        return dataclasses.replace(self, a=self.a[:, order], b=self.b[:, order])
+
     def smallest_disagreements(self, model: Model, count: int = 3) -> list[str]:
         """The wrong rows with the fewest terms, written out."""
         if not len(self) or not len(wrong := self[self.wrong(model)]):
@@ -113,6 +123,11 @@ class Rows:
 
         order = np.argsort(present.sum(1) + (wrong.c != 0), kind="stable")
         return [line(i) for i in order[:count]]
+
+
+def is_nan(bits: np.ndarray) -> np.ndarray:
+    """Which float32 patterns are NaNs."""
+    return (bits & 0x7FFFFFFF) > 0x7F800000
 
 
 def _hex(x: np.floating) -> str:

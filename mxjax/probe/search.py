@@ -4,6 +4,8 @@ The search changes one parameter at a time, to whatever gets the fewest rows wro
 one parameter mimics another. Then the rows that are still wrong gain weight, and it goes on from
 the best model that behaves in a new way. All this runs on a small sample, which grows by the rows
 that its answers get wrong.
+
+The search takes every NaN for any other. Their patterns are fitted afterwards, in `nans.py`.
 """
 
 import itertools
@@ -42,6 +44,7 @@ RANGES: dict[str, Sequence[Any]] = {
     "products_overflow": (False, True),
     "signed_scales": (True, False),
 }
+NAN_KEYS = ("nan_bits", "operand_nan_bits", "keeps_c_nan")
 STRUCTURE = ("products_per_step", "products_per_group", "interleaved_groups")
 
 Ranges = dict[str, Sequence[Any]]
@@ -57,16 +60,13 @@ def ranges_for(sets: Sequence[Rows]) -> Ranges:
         for step, group, dealt in itertools.product(sizes[::-1], sizes, (False, True))
         if group <= step and (1 < group < step or not dealt)
     ]
-    results = np.concatenate([rows.d for rows in sets])
-    seen, counts = np.unique(results[np.isnan(results.view(np.float32))], return_counts=True)
-    nans = dict.fromkeys([*seen[np.argsort(-counts)[:2]].tolist(), 0x7FFFFFFF, 0xFFC00000])
-    return {"structure": structures, "nan_bits": list(nans), **RANGES}
+    return {"structure": structures, **RANGES}
 
 
 def as_point(model: Model) -> Point:
     """The parameters of a model."""
     structure = tuple(getattr(model, key) for key in STRUCTURE)
-    return {"structure": structure} | {key: getattr(model, key) for key in ("nan_bits", *RANGES)}
+    return {"structure": structure} | {key: getattr(model, key) for key in (*RANGES, *NAN_KEYS)}
 
 
 def as_model(point: Point) -> Model:
@@ -80,13 +80,13 @@ def as_model(point: Point) -> Model:
 def wrong(point: Point, rows: Rows) -> np.ndarray:
     """The rows that these parameters get wrong: all, if their sums would overflow."""
     try:
-        return rows.wrong(as_model(point))
+        return rows.wrong_numbers(as_model(point))
     except ValueError:
         return np.ones(len(rows), bool)
 
 
 def explains(point: Point, sets: Iterable[Rows]) -> bool:
-    """Whether no row is wrong. Most wrong parameters fail on the first few."""
+    """Whether no row is wrong, NaN patterns aside. Most wrong parameters fail on the first few."""
     return not any(wrong(point, part).any() for rows in sets for part in rows.parts)
 
 

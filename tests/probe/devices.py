@@ -5,8 +5,11 @@ import re
 import numpy as np
 
 import mxjax as mx
-from mxjax import isa
+from mxjax._hardware.model import Input
 from mxjax.isa.widen import CrossLaneWiden, WidenToHalf
+from mxjax.probe.rows import Form, Rows
+from tests.probe import wave
+from tests.support import as_format
 
 SOFTWARE = {"python": "3", "torch": "2", "triton": "3", "runtime": "7"}
 
@@ -45,52 +48,53 @@ def tiles(choose):
     return execute
 
 
-def waves(chip, **quirks):
-    """Reads a job's assembly, and runs it with `mxjax.isa`."""
+def on_host(choose):
+    """An adder for `wave.multiply`: the model `choose(line)`, in the search's own arithmetic."""
+
+    def add(line, a, b, c, ovfl):
+        def side(x):
+            return (
+                Input(mx.formats.ELEMENTS[x.spec[0]])
+                if not x.spec[1]
+                else Input.of(as_format(x.spec))
+            )
+
+        form = Form(side(a), side(b), a.codes.shape[1])
+        rows = Rows(form, a.codes, b.codes, c, a.scales, b.scales, c)
+        return rows.predict(choose(line).replace(fp16_ovfl=ovfl))
+
+    return add
+
+
+def waves(chip, add=None, **quirks):
+    """Reads a job's assembly. Conversions run with `mxjax.isa`, and matrices with `wave`."""
 
     def execute(job, buffers):
-        args = job["arguments"]
-        places = re.findall(r"(=?)\{v(\d+)\}", args["CONSTRAINTS"])
-        words = np.frombuffer(buffers["words"], np.uint32).reshape(-1, args["INPUTS"])
-        file = np.zeros((len(words), 256), np.uint32)
-        file[:, [int(n) for out, n in places if not out]] = words
-        [line] = (line for line in args["ASSEMBLY"].splitlines() if "nop" not in line)
-        spans = re.findall(r"\bv\[?(\d+)(?::(\d+)\])?", line)
-        spans = [slice(int(first), int(last or first) + 1) for first, last in spans]
+        line, operands, ovfl = wave.load(job, buffers)
+        ovfl = ovfl and not quirks.get("ignores_ovfl")
+        if "v_cvt" not in line:
+            return wave.multiply(line, operands, ovfl, add, quirks).tobytes()
         modifiers = dict(re.findall(r" (\w+):(\w+)", line))
-        run = multiply if "mma" in line or "mfma" in line else convert
-        result = run(chip, line.split()[0][2:], [file[:, s] for s in spans], modifiers, quirks)
-        file[:, spans[0]] = np.asarray(result).view(np.uint32).reshape(len(file), -1)
-        return file[:, [int(n) for out, n in places if out]].tobytes()
+        return np.asarray(
+            convert(chip, line.split()[0][2:], operands, modifiers, ovfl, quirks)
+        ).tobytes()
 
     return execute
 
 
-def multiply(chip, name, operands, modifiers, quirks):
-    lanes = 64 if chip is isa.gfx950 else 32
-    _, a, b, c, *scales = (x.reshape(-1, lanes, x.shape[1]) for x in operands)
-    scales = [s[..., 0] if s.shape[-1] == 1 else s for s in scales]
-    if chip is isa.gfx950:
-        formats = {"a_format": int(modifiers["cbsz"]), "b_format": int(modifiers["blgp"])}
-        return getattr(chip, name)(a, b, c, *scales, **formats)
-    formats = {
-        key.removeprefix("matrix_").replace("fmt", "format"): value.split("_")[-1].lower()
-        for key, value in modifiers.items()
-    }
-    name = name if scales else name.replace("wmma", "wmma_scale")
-    return getattr(chip, name)(a, b, c, *(scales or [None, None]), **formats)
-
-
-def convert(chip, name, operands, modifiers, quirks):
+def convert(chip, name, operands, modifiers, ovfl, quirks):
     op, (old, *sources, scale) = getattr(chip, name), operands
+    options = {"fp16_ovfl": ovfl}
     if isinstance(op, CrossLaneWiden):
         selector = int(modifiers.get("scale_sel", 0))
         selector = quirks.get("selectors", {}).get(selector, selector)
-        return op(sources[0].reshape(-1, 32, op.registers), scale.reshape(-1, 32), selector)
+        source = sources[0].reshape(-1, 32, op.registers)
+        return op(source, scale.reshape(-1, 32), selector, **options)
     scale = scale[:, 0].view(np.float32)
     if name[-3:] in ("fp8", "bf8", "fp6", "bf6", "fp4"):
-        return op(sources[0], scale, **({"old": old[:, 0]} if isinstance(op, WidenToHalf) else {}))
-    options = {"old": old[:, 0]} if op.bits < 32 else {}
+        options |= {"old": old[:, 0]} if isinstance(op, WidenToHalf) else {}
+        return op(sources[0], scale, **options)
+    options |= {"old": old[:, 0]} if op.bits < 32 else {}
     if "_sr_" in name:
         options |= {"seed": sources.pop()[:, 0], "seed_reading": quirks.get("seed_reading")}
     return op(np.hstack(sources).view(op.dtype)[:, : op.count], scale, **options)

@@ -1,54 +1,19 @@
 """`mxjax probe`, with stand-ins for the GPU."""
 
 import json
-import re
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import mxjax as mx
-from mxjax import hardware, isa, probe
-from mxjax.cli import app
+from mxjax import hardware, probe
 from mxjax.probe import capture
-from mxjax.probe.targets import TARGETS
 from tests.probe import devices
+from tests.probe.commands import run, verdicts
+from tests.probe.session import record
 from tests.support import assert_same_bits, normal
-
-pytest.importorskip("torch", reason="needs the optional extra: pip install '.[probe]'")
-pytest.importorskip("triton", reason="needs the optional extra: pip install '.[probe]'")
-from mxjax.probe import runner
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, ["probe", *arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def record(target, execute, only=".", simulated=False):
-    """Runs the jobs whose names match, and has the runner refuse the others."""
-
-    def selected(job, buffers):
-        if not re.search(only, job["name"]):
-            raise runner.Refused("left out")
-        return execute(job, buffers)
-
-    assert "python run.py" in run("make", "--target", target, "my probes")
-    device = devices.device(TARGETS[target].architectures[0], simulated)
-    runner.record(Path("my probes/inputs.zip"), Path("capture.zip"), device, selected)
-
-
-def verdicts(text):
-    rows = re.findall(r"^\| (\w+) +\| (\S+) +\| (\S+) +\| (\w+) +\|(.*)\|$", text, re.MULTILINE)
-    return {name: (new, verdict, others.strip()) for name, _, new, verdict, others in rows}
 
 
 @pytest.mark.exhaustive
@@ -64,7 +29,7 @@ def test_a_fit_corrects_the_built_in_model():
     }
     assert found["sum_bits"] == ("13", "confirmed", "")
     assert found["min_exponent"][:2] == ("-133", "undetermined")
-    assert "Stand-in [bold]" in text and "refused 'wgmma" in text
+    assert "Stand-in [bold]" in text
     model = hardware.load("capture.json")
     assert (model.evidence, model.parameters) == ("silicon", truth.parameters)
     a, b = mx.quantize(normal(4, 70), "fp8_e5m2"), mx.quantize(normal(70, 3), "fp8_e5m2", 0)
@@ -136,37 +101,6 @@ def test_a_capture_outside_the_family():
     assert not Path("capture.json").exists()
 
 
-@pytest.mark.exhaustive
-def test_gfx950_from_its_assembly():
-    only = r"e5m2/32/e8m0 e5m2|e3m2/32/e8m0 e2m1|32x32.* e2m3 e4m3|cvt"
-    record("gfx950", devices.waves(isa.gfx950), only)
-    text = run("fit", "capture.zip")
-    assert "49 of 49 conversions match" in text
-    unsettled = {name for name, (_, word, _) in verdicts(text).items() if word != "confirmed"}
-    assert unsettled == {"min_exponent", "signed_scales", "late_sum_bits"}
-    assert verdicts(text)["late_sum_bits"][2] == "32 to 43"  # normalized_bits hides any more.
-    model = hardware.load("capture.json")
-    assert (model.evidence, model.parameters) == ("silicon", hardware.gfx950.parameters)
-
-
-@pytest.mark.exhaustive
-def test_gfx1250_settles_its_seeds_and_selectors():
-    execute = devices.waves(isa.gfx1250, seed_reading="words", selectors={9: 10, 10: 9})
-    only = (
-        r"_f4 |e2m3/16/e8m0 e2m1/16/e5m3|e4m3 e3m2|pk8_fp4_f32|sr_pk16_bf6_f16|f32_fp8 .*:(3|9|10)"
-    )
-    record("gfx1250", execute, only)
-    report = probe.check("capture.zip")
-    assert report.matches and len(report.outcomes) == 11
-    assert {x.name: x.rival for x in report.capture.conversions if x.wrong} == {
-        "v_cvt_scalef32_sr_pk8_fp4_f32": "seed_reading='words': 0 wrong",
-        "v_cvt_scalef32_sr_pk16_bf6_f16": "seed_reading='words': 0 wrong",
-        "v_cvt_scale_pk8_f32_fp8 scale_sel:9": "scale_sel=10: 0 wrong",
-        "v_cvt_scale_pk8_f32_fp8 scale_sel:10": "scale_sel=9: 0 wrong",
-    }
-    assert "2 of 6 conversions match" in str(report)
-
-
 def rewritten(change):
     with zipfile.ZipFile("capture.zip") as old, zipfile.ZipFile("other.zip", "w") as new:
         members = {name: old.read(name) for name in old.namelist()}
@@ -177,9 +111,8 @@ def rewritten(change):
     return "other.zip"
 
 
-def test_damaged_foreign_and_mismatched_captures(monkeypatch):
-    monkeypatch.setattr(capture, "LEADING_ROWS", 256)
-    record("ada", lambda job, buffers: buffers["c"])
+def test_damaged_foreign_and_mismatched_captures():
+    record("ada", lambda job, buffers: buffers["c"], rows=256)
     whole = Path("capture.zip").read_bytes()
     Path("cut.zip").write_bytes(whole[:-100])
     Path("flipped.zip").write_bytes(whole[:200] + bytes(8) + whole[208:])
@@ -196,7 +129,7 @@ def test_damaged_foreign_and_mismatched_captures(monkeypatch):
     assert "'mxjax probe inputs'" in refusal("my probes/inputs.zip")
     assert "No such file" in refusal("absent.zip")
     for change, message in [
-        (lambda m, _: m.update(version=2), "needs a newer mxjax"),
+        (lambda m, _: m.update(version=3), "needs a newer mxjax"),
         (lambda m, _: m.update(target="hopper"), "was run on '89'"),
         (lambda m, _: m["jobs"][1].update(name="other"), "no job for ada"),
         (lambda m, _: m["device"].pop("simulated"), "simulated"),
@@ -206,7 +139,9 @@ def test_damaged_foreign_and_mismatched_captures(monkeypatch):
         assert message in refusal(rewritten(change))
 
 
-def test_make_is_seeded_and_destroys_nothing():
+def test_make_is_seeded_and_destroys_nothing(monkeypatch):
+    monkeypatch.setattr(capture, "LEADING_ROWS", 256)
+
     def inputs(folder, *options):
         run("make", "--target", "Hopper", folder, *options)
         return zipfile.ZipFile(f"{folder}/inputs.zip").read("1/a")

@@ -9,7 +9,7 @@ import pytest
 import mxjax as mx
 from mxjax import hardware, probe
 from mxjax._hardware.model import Input
-from mxjax.probe import questions
+from mxjax.probe import fitting, questions
 from mxjax.probe.rows import Form, Rows
 from tests import reference
 from tests.hardware import reference as units
@@ -75,6 +75,7 @@ def random_model(rng, k):
     step = pick(*(n for n in (4, 8, 16, 32, 64, 128) if k // 8 <= n <= k))
     late = pick(None, width(20, 38))
     return hardware.gfx950.replace(
+        paths=(),
         products_per_step=step,
         products_per_group=pick(1, *(n for n in (1, 2, 4, 8, 16, 32) if n <= step)),
         interleaved_groups=pick(False, False, True),
@@ -96,8 +97,12 @@ def random_model(rng, k):
 
 def symbols(model):
     """A model's parameters, as the reference in fractions names them."""
-    names = "L G dealt rule F1 m1 Emin F2 m2 joins F3 Fc mc drop Fn Fo mo Pinf unsigned nan"
-    p = {n: CUTS.get(v, v) for n, v in zip(names.split(), model.parameters.values(), strict=True)}
+    names = (
+        "L G dealt rule F1 m1 Emin F2 m2 joins F3 Fc mc drop Fn half Fo mo ovfl Pinf unsigned nan"
+    )
+    names = [*names.split(), "operand_nan", "c_nan"]
+    p = {n: CUTS.get(v, v) for n, v in zip(names, model.parameters.values(), strict=True)}
+    p["half"] = model.result_format == "float16"
     rule = "max" if p["rule"] == "largest" else "scale"
     return p | {"rule": rule, "Emin": p["Emin"] or -999, "unsigned": not model.signed_scales}
 
@@ -176,6 +181,24 @@ def test_a_shuffled_float32_sum_is_rejected():
 
     with pytest.raises(probe.Unexplained, match=r"(?s)smallest:\nc = .* gave .*the model gives"):
         probe.identify(shuffled, a_format="e4m3", b_format="fp8_e4m3", k=32)
+
+
+def test_nan_patterns_are_fitted_apart_from_the_adder(monkeypatch):
+    monkeypatch.setattr(fitting, "FRESH_ROWS", 4096)
+    hidden = hardware.hopper.replace(operand_nan_bits=0xFFC00A3D, keeps_c_nan=True)
+    fn = on_host(hidden, form_of(unscaled("e5m2"), unscaled("e5m2"), 32))
+    options = {"a_format": "e5m2", "b_format": "e5m2", "k": 32}
+    assert probe.identify(fn, **options).parameters == hidden.parameters
+
+    def scrambled(a, b, c):
+        d = fn(a, b, c)
+        return np.where(np.isnan(d), d.view(np.uint32) ^ a[:, 0], d.view(np.uint32)).view(
+            np.float32
+        )
+
+    with pytest.raises(probe.Unexplained, match="but for the patterns of its NaNs") as error:
+        probe.identify(scrambled, **options)
+    assert error.value.model.sum_bits == hidden.sum_bits
 
 
 def test_the_smallest_disagreement_is_written_out():

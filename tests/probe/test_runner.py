@@ -5,8 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +26,7 @@ class Driver:
     """Lets Triton compile for a GPU that is not there."""
 
     def __init__(self, architecture):
-        self.target = GPUTarget("hip", architecture, 32 if architecture == "gfx1250" else 64)
+        self.target = GPUTarget("hip", architecture, 32 if "gfx1250" in architecture else 64)
         if architecture.isdecimal():
             self.target = GPUTarget("cuda", int(architecture), 32)
 
@@ -49,9 +47,8 @@ def compile_for(monkeypatch, tmp_path):
     def compile(architecture, job, **changes):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(architecture))
         rng = np.random.default_rng(0)
-        launch, buffers = job.pack(
-            rng if isinstance(job, Convert) else questions.draw(job.form, 128, rng, hardware.ada)
-        )
+        rows = [] if isinstance(job, Convert) else [questions._blank(job.form, 128)]
+        launch, buffers = job.pack(*rows, rng)
         launch = json.loads(json.dumps(launch))
         launch["arguments"] |= changes
         data = {name: x.tobytes() for name, x in buffers.items()}
@@ -70,9 +67,29 @@ def compile_for(monkeypatch, tmp_path):
 def test_every_kernel_compiles_to_its_instruction(compile_for, target, part):
     jobs = list(TARGETS[target].jobs())
     assert len({job.name for job in jobs}) == len(jobs)
-    for architecture in TARGETS[target].architectures:
+    for architecture in set(TARGETS[target].architectures) - {"gfx1250-strict"}:
         for job in jobs[part]:
             assert compile_for(architecture, job) == job.name.split()[0]
+
+
+def test_a_strict_gfx1250_assembles_conversions_but_no_matrix_job(compile_for):
+    first, *_, last = TARGETS["gfx1250"].jobs()
+    assert compile_for("gfx1250-strict", last) == "v_cvt_scale_pk8_f16_fp4"
+    with pytest.raises(runner.Refused, match="cannot compile"):
+        compile_for("gfx1250-strict", first)
+
+
+@pytest.mark.parametrize(
+    ("kind", "block", "scales"),
+    [("mxf8f6f4", 32, 1), ("mxf4", 32, 2), ("mxf4nvf4", 32, 2), ("mxf4nvf4", 16, 4)],
+)
+def test_older_tritons_spell_the_block_as_a_count_of_scales(kind, block, scales):
+    stem = f"tcgen05.mma.cta_group::1.kind::{kind}.block_scale"
+    job = {"instruction": f"{stem}.block{block}", "repeats": 1}
+    runner.check_assembly(job, f"\t@%p1 {stem}.scale_vec::{scales}X [ %r1 + 0 ], %rd1;")
+    for other in {1, 2, 4} - {scales}:
+        with pytest.raises(runner.Refused):
+            runner.check_assembly(job, f"\t@%p1 {stem}.scale_vec::{other}X [ %r1 + 0 ], %rd1;")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +133,7 @@ def test_the_tile_kernel_computes_its_rows_in_tritons_interpreter(tmp_path, monk
     for job, rows in capture.read(tmp_path / "capture.zip").dots.items():
         if job.name.endswith("/e4m3"):  # The interpreter reads every scale as E8M0.
             continue
-        expected = rows.predict(hardware.gfx950.replace(group_bits=30)).view(np.float32)
+        expected = rows.predict(hardware.gfx950.replace(group_bits=30, paths=())).view(np.float32)
         close = np.isclose(rows.d.view(np.float32), expected, rtol=1e-3, atol=0)
         assert close.mean() > 0.5 and (close & (expected != rows.c)).mean() > 0.25, job.name
 
@@ -132,26 +149,3 @@ def test_the_runner_stands_alone(tmp_path):
     command = [sys.executable, tmp_path / "run.py"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 1 and "sees no GPU" in result.stderr
-
-
-def test_nothing_is_left_of_a_run_that_fails(tmp_path):
-    from tests.probe.devices import device
-
-    inputs, out = probe.make("hopper", tmp_path) / "inputs.zip", tmp_path / "capture.zip"
-
-    def interrupted(job, buffers):
-        raise KeyboardInterrupt
-
-    def refuse(job, buffers):
-        raise runner.Refused("no")
-
-    with pytest.raises(SystemExit, match=r"for hopper, but this GPU is .*89"):
-        runner.record(inputs, out, device("89"), interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        runner.record(inputs, out, device("90"), interrupted)
-    assert len(runner.record(inputs, out, device("90"), refuse)) == 4
-    assert zipfile.is_zipfile(inputs)
-    inputs.write_bytes(inputs.read_bytes()[:-40])
-    with pytest.raises(SystemExit, match="BadZipFile"):
-        runner.record(inputs, out, device("90"), refuse)
-    assert {Path(p).name for p in tmp_path.iterdir()} == {"inputs.zip", "run.py"}
