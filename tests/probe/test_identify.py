@@ -95,13 +95,19 @@ def random_model(rng, k):
     )
 
 
+SYMBOLS = {
+    "L": "products_per_step", "G": "products_per_group", "dealt": "interleaved_groups",
+    "rule": "group_exponent", "F1": "group_bits", "m1": "group_rounding", "Emin": "min_exponent",
+    "F2": "sum_bits", "m2": "sum_rounding", "F3": "late_sum_bits", "Fc": "c_bits",
+    "mc": "c_rounding", "drop": "c_dropped_beyond", "Fn": "normalized_bits", "Fo": "result_bits",
+    "mo": "result_rounding", "Pinf": "products_overflow", "ovfl": "fp16_ovfl", "nan": "nan_bits",
+    "operand_nan": "operand_nan_bits", "c_nan": "keeps_c_nan",
+}  # fmt: skip
+
+
 def symbols(model):
     """A model's parameters, as the reference in fractions names them."""
-    names = (
-        "L G dealt rule F1 m1 Emin F2 m2 joins F3 Fc mc drop Fn half Fo mo ovfl Pinf unsigned nan"
-    )
-    names = [*names.split(), "operand_nan", "c_nan"]
-    p = {n: CUTS.get(v, v) for n, v in zip(names, model.parameters.values(), strict=True)}
+    p = {symbol: CUTS.get(v := model.parameters[key], v) for symbol, key in SYMBOLS.items()}
     p["half"] = model.result_format == "float16"
     rule = "max" if p["rule"] == "largest" else "scale"
     return p | {"rule": rule, "Emin": p["Emin"] or -999, "unsigned": not model.signed_scales}

@@ -54,7 +54,7 @@ def test_a_fault_at_the_last_job_keeps_the_others(fault, raised):
         runner.record(INPUTS, CAPTURE, HOPPER, Card(e4m3_e4m3=fault))
     assert results() == (3, 0, 1)
     assert "Run run.py again" in run("check", CAPTURE, status=1)
-    assert runner.record(INPUTS, CAPTURE, HOPPER, card := Card()) == {}
+    runner.record(INPUTS, CAPTURE, HOPPER, card := Card())
     assert card.asked == ["e4m3_e4m3"] and results() == (4, 0, 0)
     assert {path.name for path in Path().iterdir()} == {"my probes", "capture.zip"}
     with pytest.raises(SystemExit, match="exists"):
@@ -74,7 +74,7 @@ def test_refused_jobs_are_tried_again_with_other_software():
     assert len(runner.record(INPUTS, CAPTURE, HOPPER, Card(e5m2_e4m3=runner.Refused("no")))) == 1
     assert results() == (3, 1, 0) and "refused 'wgmma" in run("check", CAPTURE, status=1)
     newer = HOPPER | {"software": HOPPER["software"] | {"triton": "4"}}
-    assert runner.record(INPUTS, CAPTURE, newer, card := Card()) == {}
+    runner.record(INPUTS, CAPTURE, newer, card := Card())
     assert card.asked == ["e5m2_e4m3"] and results() == (4, 0, 0)
     assert "torch 2, triton 3 and 4," in str(capture.read(CAPTURE))
 

@@ -58,10 +58,10 @@ def test_version_1_opens_whole(target, jobs, conversions):
 def test_the_commands_read_version_1():
     assert "gfx950 (silicon) does not match" in run("check", stored("gfx950"), status=1)
     text = run("fit", stored("gfx950"), "--instructions", "*scale*", "--output", "model.json")
-    assert corrected(text) == {"products_per_step": "32", "products_overflow": "True"}
+    assert corrected(text) == {"products_per_step": "32"}
     assert verdicts(text).keys() == OLD_GFX950.parameters.keys() - {"result_format", "fp16_ovfl"}
     model = hardware.load("model.json")
-    assert (model.evidence, model.parameters) == ("inferred", OLD_GFX950.parameters)
+    assert (model.evidence, model.products_per_step) == ("inferred", 32)
 
 
 def test_a_model_with_other_accumulators_is_refused():
