@@ -9,7 +9,7 @@ The search takes every NaN for any other. Their patterns are fitted afterwards, 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -22,6 +22,7 @@ COUNTEREXAMPLES = 64
 ATTEMPTS = 6
 PATIENCE = 24  # How often an attempt may stick without getting better.
 RETRIES, NEAR_MISS = 2, 0.02  # With so few rows wrong, it starts again on more of them.
+STRETCH = 16  # The most values in a row that are taken to behave alike.
 GUESSES = 60  # Random models tried each time.
 
 CUTS = get_args(Cut)
@@ -92,7 +93,10 @@ def explains(point: Point, sets: Iterable[Rows]) -> bool:
 
 def fit(sets: Sequence[Rows], starts: Iterable[Point], attempts: int = ATTEMPTS) -> Point:
     """Parameters that explain all rows if any are found, and otherwise the best that were."""
-    ranges, sample, points = ranges_for(sets), {0: sets[0][:SAMPLE]}, list(starts)
+    # Infinities and NaNs are slow and say little, so they join only as counterexamples.
+    finite = sets[0][np.flatnonzero(np.isfinite(sets[0].d.view(np.float32)))[:SAMPLE]]
+    ranges, points = ranges_for(sets), list(starts)
+    sample = {0: finite if len(finite) else sets[0][:SAMPLE]}
     retries = RETRIES if attempts > 1 else 0
     while True:
         point = _solve(ranges, list(sample.values()), points, attempts)
@@ -151,9 +155,13 @@ def _attempt(
     while cost(best) and stuck < PATIENCE:
         before = cost(point)
         for key, values in ranges.items():
+            if not cost(point):
+                break
             values = values if stuck % 4 == 1 else _near(point[key], values)
-            if cost(point):
-                point = min((point | {key: value} for value in (*values, point[key])), key=cost)
+            line = [point | {key: value} for value in values]
+            if key != "structure":
+                line = list(_distinct(line, misses))
+            point = min([*line, point], key=cost)
             if misses(point).sum() < misses(best).sum():
                 best, stuck = point, 0
         if cost(point) < before:
@@ -169,6 +177,24 @@ def _attempt(
             point = min(new, key=cost, default=point)
             left.add(misses(point).tobytes())
     return int(misses(best).sum()), best
+
+
+def _distinct(line: list[Point], misses: Callable[[Point], np.ndarray]) -> Iterator[Point]:
+    """Points along an ordered range, less the stretches whose ends get the same rows wrong."""
+
+    def between(low: int, high: int) -> Iterator[Point]:
+        if high - low > 1 and (
+            high - low > STRETCH or (misses(line[low]) != misses(line[high])).any()
+        ):
+            middle = (low + high) // 2
+            yield from between(low, middle)
+            yield line[middle]
+            yield from between(middle, high)
+
+    yield from line[:2]  # The first is often None, and the ends of a short range are unordered.
+    if len(line) > 2:
+        yield from between(1, len(line) - 1) if len(line) > 4 else line[2:-1]
+        yield line[-1]
 
 
 def _near(own: Any, values: Sequence[Any]) -> Sequence[Any]:

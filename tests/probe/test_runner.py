@@ -127,10 +127,10 @@ run.record(pathlib.Path("inputs.zip"), pathlib.Path("capture.zip"), device, exec
 @pytest.mark.exhaustive
 def test_the_tile_kernel_computes_its_rows_in_tritons_interpreter(tmp_path, monkeypatch):
     monkeypatch.setattr(capture, "LEADING_ROWS", 256)
-    probe.make("blackwell", tmp_path, rows=256)
+    folder = probe.make("blackwell", tmp_path / "probes", rows=256)
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", INTERPRETED], cwd=tmp_path, env=environment, check=True)
-    for job, rows in capture.read(tmp_path / "capture.zip").dots.items():
+    subprocess.run([sys.executable, "-c", INTERPRETED], cwd=folder, env=environment, check=True)
+    for job, rows in capture.read(folder / "capture.zip").dots.items():
         if job.name.endswith("/e4m3"):  # The interpreter reads every scale as E8M0.
             continue
         expected = rows.predict(hardware.gfx950.replace(group_bits=30, paths=())).view(np.float32)
@@ -139,13 +139,14 @@ def test_the_tile_kernel_computes_its_rows_in_tritons_interpreter(tmp_path, monk
 
 
 @pytest.mark.exhaustive
-def test_the_runner_stands_alone(tmp_path):
-    probe.make("ada", tmp_path)
-    source = ast.parse((tmp_path / "run.py").read_text())
+def test_the_runner_stands_alone(monkeypatch):
+    monkeypatch.setattr(capture, "LEADING_ROWS", 256)
+    folder = probe.make("ada", "probes", rows=256)
+    source = ast.parse((folder / "run.py").read_text())
     imports = [node for node in ast.walk(source) if isinstance(node, ast.Import | ast.ImportFrom)]
     names = {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports}
     assert names - sys.stdlib_module_names == {"torch", "triton"}
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    command = [sys.executable, tmp_path / "run.py"]
+    command = [sys.executable, folder / "run.py"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 1 and "sees no GPU" in result.stderr

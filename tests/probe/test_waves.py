@@ -152,7 +152,7 @@ def test_gfx950_from_its_assembly():
     only = r"e5m2/32/e8m0 e5m2/32/e8m0$|e3m2/32/e8m0 e2m1|32x32.* (e2m3 e4m3|e2m1 e3m2)|cvt"
     record("gfx950", stand_in("gfx950"), only)
     text = run("fit", CAPTURE)
-    assert "74 of 74 conversions match" in text and not corrected(text)
+    assert "68 of 68 conversions match" in text and not corrected(text)
     main = verdicts(text.partition("Unit 2")[0])
     unsettled = {name for name, (_, word, _) in main.items() if word != "confirmed"}
     assert unsettled == {"min_exponent", "signed_scales", "late_sum_bits"}
@@ -176,7 +176,7 @@ def test_gfx1250_settles_its_step_and_its_nans_whatever_its_selectors_and_modes_
     assert "fp16_ovfl': FP16_OVFL has no effect" in text and "fp16_ovfl=False: 0 wrong" in text
     assert "matches with selectors of 0 and FP16_OVFL clear, but not otherwise" in text
     model = hardware.load("capture.json")
-    assert (model.evidence, model.parameters, len(model.inputs)) == ("silicon", truth.parameters, 2)
+    assert (model.evidence, model.parameters, len(model.inputs)) == ("silicon", truth.parameters, 4)
 
 
 def test_another_order_of_k_is_named():
@@ -196,7 +196,7 @@ def test_gfx1250_settles_its_seeds_and_selectors():
         rows=2048,
     )
     report = probe.check(CAPTURE)
-    assert report.matches and len(report.outcomes) == 9
+    assert report.matches and len(report.outcomes) == 11
     assert {x.name: x.rival for x in report.capture.conversions if x.wrong} == {
         "v_cvt_scalef32_sr_pk8_fp4_f32": "seed_reading='words': 0 wrong",
         "v_cvt_scalef32_sr_pk16_bf6_f16": "seed_reading='words': 0 wrong",
