@@ -23,6 +23,7 @@ from mxjax.formats.floats import power_of_two
 from mxjax.formats.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
+BINADE = 1 << 52  # What doubling adds to the bits of a float64.
 
 ROUND: dict[Cut, str] = {"toward_zero": "trunc", "down": "floor", "nearest_even": "rint"}
 
@@ -122,14 +123,22 @@ def _round(x: Array, rounding: Cut) -> Array:
     return getattr(_namespace(x), ROUND[rounding])(x)
 
 
-def _cut(x: Array, exponent: Array, rounding: Cut) -> Array:
-    """`x` as a multiple of `2**exponent`."""
-    return _round(x * power_of_two(-exponent), rounding) * power_of_two(exponent)
+def _anchor(exponent: Array) -> Array:
+    """What numbers are aligned to: `2**exponent` as a float64's bits, which order as it does."""
+    return power_of_two(exponent.astype(np.int64)).view(np.int64)
 
 
 def _leading(x: Array, model: Model) -> Array:
-    """The exponent of the leading bit of a float64, but no lower than the result's lowest."""
-    return _namespace(x).maximum((x.view(np.int64) >> 52 & 0x7FF) - 1023, model.result.minexp)
+    """The anchor at the leading bit of a float64, but no lower than the result's lowest."""
+    least = (1023 + model.result.minexp) * BINADE
+    return _namespace(x).maximum(x.view(np.int64) & (0x7FF * BINADE), least)
+
+
+def _cut(x: Array, anchor: Array, bits: int, rounding: Cut) -> Array:
+    """`x` with this many bits kept below the anchor."""
+    unit = anchor - bits * BINADE
+    inverse = 2 * 1023 * BINADE - unit
+    return _round(x * inverse.view(np.float64), rounding) * unit.view(np.float64)
 
 
 def _for_group(x: Piece, model: Model) -> Array:
@@ -151,10 +160,9 @@ def _step(
     of_sum = _over_axis(xp.maximum, of_group, 1)
     if model.min_exponent is not None:
         of_sum = xp.maximum(of_sum, model.min_exponent)
-    c = c[:, None, None]
     if model.c_joins == "early":
-        of_c = xp.where(c == 0, NO_EXPONENT, _leading(c, model)).astype(np.int32)
-        of_sum = materialize(xp.maximum(of_sum, of_c))
+        of_c = xp.where(c == 0, NO_EXPONENT, (_leading(c, model) >> 52) - 1023).astype(np.int32)
+        of_sum = materialize(xp.maximum(of_sum, of_c[:, None, None]))
 
     if plan.exact_bits is not None:
         unit, rounding = scales - plan.exact_bits, model.group_rounding
@@ -174,10 +182,11 @@ def _step(
         watch("product", _outer(xp.multiply, a.exact(), b.exact()), kept)
 
     groups = _over_axis(xp.add, sums.astype(np.float64) * worth, 2)
-    exponent = of_sum.astype(np.int64)
+    anchor = _anchor(of_sum)
     if not _ungrouped(model):
-        groups = watch("group", groups, _cut(groups, exponent - model.sum_bits, model.sum_rounding))
-    return _add_and_round(_over_axis(xp.add, groups, 1), exponent, c, model, watch)[:, 0, 0]
+        groups = watch("group", groups, _cut(groups, anchor, model.sum_bits, model.sum_rounding))
+    # With c in its own shape, XLA updates it in place.
+    return _add_and_round(_over_axis(xp.add, groups, 1)[:, 0, 0], anchor[:, 0, 0], c, model, watch)
 
 
 def _over_axis(function: Any, x: Array, axis: int) -> Array:
@@ -187,19 +196,20 @@ def _over_axis(function: Any, x: Array, axis: int) -> Array:
     return functools.reduce(function, [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])])
 
 
-def _add_and_round(products: Array, exponent: Array, c: Array, model: Model, watch: Watch) -> Array:
+def _add_and_round(products: Array, anchor: Array, c: Array, model: Model, watch: Watch) -> Array:
     xp = _namespace(c)
     if model.late_sum_bits is not None:
-        exponent = xp.maximum(exponent, _leading(c, model))
-        products = watch("sum", products, _cut(products, exponent - model.late_sum_bits, "down"))
-    aligned = _cut(c, exponent - model.c_bits, model.c_rounding)
+        anchor = xp.maximum(anchor, _leading(c, model))
+        products = watch("sum", products, _cut(products, anchor, model.late_sum_bits, "down"))
+    aligned = _cut(c, anchor, model.c_bits, model.c_rounding)
     if model.c_dropped_beyond is not None:
-        aligned = xp.where(_leading(c, model) < exponent - model.c_dropped_beyond, 0, aligned)
+        dropped = _leading(c, model) < anchor - model.c_dropped_beyond * BINADE
+        aligned = xp.where(dropped, 0, aligned)
     total = exact = products + watch("accumulator", c, aligned)
-    leading = _leading(total, model)
+    anchor = _leading(total, model)
     if model.normalized_bits is not None:
-        total = _cut(total, leading - model.normalized_bits, "down")
-    total = _overflow(_cut(total, leading - model.precision, model.result_rounding), model)
+        total = _cut(total, anchor, model.normalized_bits, "down")
+    total = _overflow(_cut(total, anchor, model.precision, model.result_rounding), model)
     total = xp.where(xp.isfinite(c), total, c)
     if model.fp16_ovfl:
         most = float(model.result.max)
@@ -222,7 +232,7 @@ def _with_nan(x: Array, where: Array, pattern: Any) -> Array:
 def _first(c: Array, pattern: Array, model: Model) -> Array:
     """The accumulator that a float32, given as float64 and as its pattern, starts as."""
     if model.result_format != "float32":
-        c = _overflow(_cut(c, _leading(c, model) - model.result.nmant, "nearest_even"), model)
+        c = _overflow(_cut(c, _leading(c, model), model.result.nmant, "nearest_even"), model)
     quieted = (pattern | floats.NAN) & (-1 << 23 - model.result.nmant)
     return _with_nan(c, c != c, quieted if model.keeps_c_nan else model.nans[0])
 
