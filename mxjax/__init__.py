@@ -15,6 +15,8 @@ from mxjax.training.hadamard import Hadamard
 from mxjax.training.recipe import Matmul, Recipe
 from mxjax.training.transform import transform
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Element",
     "Format",

@@ -1,7 +1,23 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_configure(config):
+    """Most of a test's time goes to compiling, so all workers and subprocesses share the results.
+
+    The key is the whole program and the compiler's version. `pytest --cache-clear` empties it.
+    """
+    settings = {
+        "jax_compilation_cache_dir": str(config.rootpath / ".pytest_cache/d/jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+import mxjax
 from mxjax import isa
 from mxjax._sources import INDEX
 from mxjax.cli import app
@@ -62,7 +64,8 @@ def test_without_a_source(monkeypatch):
     rows = [line.replace("|", " ").split() for line in result.stdout.splitlines() if "|" in line]
     assert "seeded" in result.stdout and not result.stderr
     assert [row[0] for row in rows[2:13]] == list(reference.FORMATS)
-    assert ["gfx950", "inferred"] in [row[:2] for row in rows]
+    devices = [row[:2] for row in rows]
+    assert ["gfx950", "silicon"] in devices and ["gfx1250", "inferred"] in devices
     assert len(rows) == 13 + 9
 
 
@@ -168,6 +171,12 @@ def test_other_mistakes(tmp_path):
         assert message in refusal(".")
 
 
+def test_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"mxjax {mxjax.__version__}\n")
+    assert re.fullmatch(r"\d+\.\d+\.\d+", mxjax.__version__)
+
+
 def layout(arguments):
     return CliRunner().invoke(app, ["layout", *arguments.split()])
 
@@ -177,7 +186,7 @@ def test_layout():
     [row] = (line for line in table.splitlines() if line.startswith("|   37 |"))
     cells = [cell.strip() for cell in row.split("|")[2:-1]]
     assert cells == ["[5, 32:48] [5, 96:112]", "[64:96, 5]", "[8:12, 5]", "[5, 2]", "[2, 5]"]
-    assert "inferred" in table and "from byte 2" in table
+    assert "(silicon)" in table and "from byte 2" in table
     found = layout("wmma_scale_f32_32x16x128_f4 --find A 21 70").stdout
     assert "lane 5, register 12, bits 27:24; scaled by lane 21" in found
     for wrong, hint in [("mfma", "wmma_scale16"), ("wmma_scale_f32_32x16x128_f4 --a-sel 1", "[0]")]:

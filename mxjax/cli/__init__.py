@@ -1,9 +1,11 @@
 """The `mxjax` command."""
 
 import signal
+from typing import Annotated
 
 import typer
 
+import mxjax
 from mxjax.cli import probe
 from mxjax.cli.compare import compare
 from mxjax.cli.convert import convert
@@ -15,8 +17,18 @@ for command in (compare, convert, layout, instructions):
 app.add_typer(probe.app, name="probe")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mxjax {mxjax.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
     """Microscaled numbers, down to the hardware's bits."""
     # A scheduler's stop then cleans up, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
