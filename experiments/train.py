@@ -21,7 +21,7 @@ HELD_OUT = 32768
 # TetraJet, with the chip's conversions and seed stepping as well as its matrix unit.
 _NOISY = mx.Quantizer("mxfp4", "rceil", "stochastic", hardware="gfx950")
 _BACKWARD = mx.Matmul(_NOISY, _NOISY)
-ON_GFX950 = "tetrajet on gfx950 (inferred)"
+ON_GFX950 = "tetrajet on gfx950 (silicon)"
 EVERY = {"float32": mx.Recipe()} | RECIPES
 EVERY[ON_GFX950] = mx.Recipe(
     RECIPES["tetrajet"].forward, _BACKWARD, _BACKWARD, "forward", hardware="gfx950"

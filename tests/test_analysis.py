@@ -31,7 +31,7 @@ def test_hardware_errors_of_one_known_output():
     x, w = np.float32([[16, -1.625]]), np.float32([[8.25], [0.3125]])
     [error] = analysis.hardware_errors(x, w, "mxfp8", [mx.hardware.gfx950])
     relative = 2**-7 / 127.4921875
-    expected = ["gfx950", "inferred", "mxfp8_e4m3", 1, 1024, 1024, relative, -relative, 2**-7 / 4]
+    expected = ["gfx950", "silicon", "mxfp8_e4m3", 1, 1024, 1024, relative, -relative, 2**-7 / 4]
     assert list(vars(error).values()) == pytest.approx(expected)
 
 
