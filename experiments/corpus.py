@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from experiments import llama
 from experiments.results import Results
+from mxjax.checkpoint.reading import locate
 from mxjax.cli.output import fail
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -49,7 +50,7 @@ def pretrained(
         model = llama.Llama(llama.small_config(32, layers=2, vocabulary=256), nnx.Rngs(seed))
         return model, lambda text: list(text.encode())
     try:
-        model, folder = llama.load(source or SMOLLM2)
+        model, folder = llama.load(str(locate(source or SMOLLM2, side_files=True)))
     except ValueError as error:
         fail(error)
     if not (file := folder / "tokenizer.json").exists():

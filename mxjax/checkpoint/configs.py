@@ -70,7 +70,7 @@ def _compressed(settings: Config) -> Formats:
     groups = [g for g in settings.get("config_groups", {}).values() if isinstance(g, dict)]
     formats = {name_of(group.get("format"), COMPRESSED_NAMES) for group in (settings, *groups)}
     for weights in (group["weights"] for group in groups if group.get("weights")):
-        found = [name for name in COMPRESSED_NAMES if _agrees(weights, _arguments(name))]
+        found = [n for n in COMPRESSED_NAMES if _agrees(weights, compressed_arguments(n))]
         if not found:
             shown = {
                 key: weights.get(key) for key in ("type", "num_bits", "group_size", "symmetric")
@@ -132,7 +132,8 @@ _READERS: dict[str, tuple[str, Callable[[Config], Formats]]] = {
 }
 
 
-def _arguments(name: str) -> dict[str, Any]:
+def compressed_arguments(name: str) -> dict[str, Any]:
+    """How compressed-tensors describes weights in the format of this name."""
     format = FORMATS[name]
     return {
         "type": "float",
@@ -158,8 +159,8 @@ def compressed_config(
         return {
             "targets": ["Linear"] if by_class else [m for m in formats if formats[m] == name],
             "format": COMPRESSED_NAMES[name],
-            "weights": _arguments(name),
-            "input_activations": _arguments(name) | dynamic if activations else None,
+            "weights": compressed_arguments(name),
+            "input_activations": compressed_arguments(name) | dynamic if activations else None,
             "output_activations": None,
         }
 

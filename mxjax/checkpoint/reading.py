@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +42,14 @@ SIDE_FILES = (
 )
 
 Tensor = MXArray | np.ndarray
-Readers = dict[str, Callable[[], Tensor]]
+
+
+class _Reader(NamedTuple):
+    read: Callable[[], Tensor]
+    shape: tuple[int, ...]
+
+
+Readers = dict[str, _Reader | Stored]
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -51,13 +58,18 @@ class Checkpoint(Mapping[str, Tensor]):
     Attributes:
         path: The file or folder.
         config: The contents of `config.json`, if there is one.
+        files: The absolute paths of the files that the tensors are read from.
+        shapes: Each tensor's shape, which is known without reading it.
     """
 
-    def __init__(self, readers: Readers, path: Path, config: dict[str, Any]) -> None:
-        self._readers, self.path, self.config = readers, path, config
+    def __init__(
+        self, readers: Readers, path: Path, config: dict[str, Any], files: list[Path]
+    ) -> None:
+        self._readers, self.path, self.config, self.files = readers, path, config, tuple(files)
+        self.shapes = {name: reader.shape for name, reader in readers.items()}
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
+        return self._readers[name].read()
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers
@@ -72,13 +84,24 @@ class Checkpoint(Mapping[str, Tensor]):
         return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
 
 
-def locate(source: PathLike, weights: bool = True) -> Path:
-    """A file or folder. A model on the Hub is downloaded with its side files."""
-    patterns = ("*.safetensors", sources.INDEX, "hf_quant_config.json") if weights else ()
-    return sources.locate(os.fspath(source), *patterns, *SIDE_FILES)
+def locate(
+    source: PathLike, *, revision: str | None = None, weights: bool = True, side_files: bool = False
+) -> Path:
+    """A file or folder. A model on the Hub is downloaded: its configuration, and what is asked.
+
+    Args:
+        source: As for `load`.
+        revision: As for `load`.
+        weights: Whether to download one copy of the weights.
+        side_files: Whether to download every file that is not a copy of the weights. If the Hub
+            cannot supply some, a warning names them, and the folder holds what is cached.
+    """
+    return sources.locate(
+        os.fspath(source), revision=revision, weights=weights, side_files=side_files
+    )
 
 
-def load(source: PathLike) -> Checkpoint:
+def load(source: PathLike, *, revision: str | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping from the usual names, such as `"proj.weight"`.
 
     Each quantised weight is an `MXArray`, packed and in its stored axis order. Others are NumPy
@@ -87,10 +110,12 @@ def load(source: PathLike) -> Checkpoint:
     Args:
         source: A `.safetensors` file, a folder of them, or `owner/name` on the Hugging Face Hub.
             Plain arrays may also come from a `.npy` or `.npz` file.
+        revision: A branch, tag or commit of a model on the Hub.
     """
-    path, stored, metadata = sources.open_tensors(locate(source))
+    path = locate(source, revision=revision).absolute()
+    files, stored, metadata = sources.open_tensors(path)
     if not metadata:
-        return Checkpoint({name: tensor.read for name, tensor in stored.items()}, path, {})
+        return Checkpoint(dict(stored), path, {}, files)
     folder = path if path.is_dir() else path.parent
     config = sources.read_json(folder / "config.json")
     allowed, left, readers = allowed_layouts(folder, config), dict(stored), Readers()
@@ -102,11 +127,13 @@ def load(source: PathLike) -> Checkpoint:
             parts = [left.pop(stem + suffix) for suffix in layout.parts]
             if (usual := stem + layout.name) in left:
                 raise SourceError(f"{usual!r} is stored both packed and plain. Remove one of them.")
-            readers[usual] = functools.partial(_weight, usual, layout, parts, *noted.get(usual, ()))
+            read = functools.partial(_weight, usual, layout, parts, *noted.get(usual, ()))
+            *rows, blocks = parts[1].shape
+            readers[usual] = _Reader(read, (*rows, blocks * (layout.format.block_size or 1)))
     for name, tensor in left.items():
         _check_plain(name, tensor)
-        readers[name] = tensor.read
-    return Checkpoint(dict(sorted(readers.items())), path, config)
+        readers[name] = tensor
+    return Checkpoint(dict(sorted(readers.items())), path, config, files)
 
 
 def _take_noted(
@@ -125,13 +152,15 @@ def _take_noted(
                 raise SourceError(
                     f"This checkpoint has version {notes['version']!r}. Update mxjax."
                 )
-            readers |= {name: left.pop(name).read for name in notes["plain"] if name in left}
+            readers |= {name: left.pop(name) for name in notes["plain"] if name in left}
             for name, entry in notes["weights"].items():
                 noted[name] = float(entry["tensor_scale"] or 0), bool(entry["tiled"])
             for name, entry in notes["arrays"].items():
                 parts = [key and left.pop(key) for key in entry["parts"]]
                 static = format_from_fields(entry["format"]), entry["axis"], entry["length"]
-                readers[name] = functools.partial(_own, name, parts, *static)
+                shape = list(parts[0].shape[1:])
+                shape[entry["axis"]] = entry["length"]
+                readers[name] = _Reader(functools.partial(_own, name, parts, *static), tuple(shape))
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"its metadata does not fit its tensors: {error!r}") from error
     return noted
@@ -198,7 +227,7 @@ def _check_plain(name: str, tensor: Stored) -> None:
     parts = {suffix for layout in LAYOUTS if layout.name for suffix in layout.parts} - {"weight"}
     last = name.rpartition(".")[2]
     scales = name.endswith((".scales", "_scales")) and tensor.dtype == "U8"
-    coded = last == "weight" and tensor.dtype.startswith(("F4", "F6", "F8"))
+    coded = last == "weight" and tensor.dtype.startswith(("F4", "F6_", "F8_"))
     if last in (*parts, *FOREIGN_PARTS) or scales or coded:
         raise SourceError(
             f"mxjax cannot apply {name!r} ({tensor.dtype} {tensor.shape}): the weight that it "
