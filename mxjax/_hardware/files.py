@@ -3,14 +3,15 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, get_args
 
 from mxjax._choices import check_choice, name_of
 from mxjax._files import PathLike, new_file_or_folder
 from mxjax._hardware.model import Evidence, Input, Model, attested
 from mxjax.formats import ELEMENTS, SCALES, Element
+from mxjax.formats.format import MAX_BLOCK
 
 KIND, VERSION = "mxjax model", 1
 LARGEST_FILE = 1 << 22
@@ -34,14 +35,15 @@ def save(
 
 def load(path: PathLike) -> Model:
     """Reads a model that `save` or `mxjax probe fit` wrote. One that was edited is `"inferred"`."""
-    with Path(path).expanduser().open("rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         text = file.read(LARGEST_FILE)
     try:
         record = json.loads(text)
         check_version(record, KIND, VERSION)
         return _from_json(record["model"], record.get("sha256") == _digest(record["model"]))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        reason = " ".join(reason.splitlines()).rstrip(".")
         raise ValueError(
             f"{str(path)!r} is not a whole model file: {reason}. Make one with mxjax probe fit."
         ) from error
@@ -54,6 +56,19 @@ def check_version(record: Any, kind: str, version: int) -> None:
         raise ValueError(f"its format is {found!r}, not {kind!r}")
     if record.get("version") != version:
         raise ValueError(f"it has version {record.get('version')!r}, which needs a newer mxjax")
+
+
+def element_from_fields(fields: dict[str, Any]) -> Element:
+    """An element as a file describes it. Absurd widths would take `Element` for ever."""
+    for name, value in fields.items():
+        kind = {"specials": str, "signed": bool, "twos_complement": bool}.get(name, int)
+        if (
+            not isinstance(value, kind)
+            or kind is int
+            and abs(value) > (256 if name == "bias" else 32)
+        ):
+            raise ValueError(f"an element has {name}={value!r}")
+    return Element(**fields)
 
 
 def _digest(fields: Any) -> str:
@@ -76,9 +91,15 @@ def _to_json(model: Model) -> dict[str, Any]:
 
 def _from_json(fields: dict[str, Any], intact: bool) -> Model:
     def side(element: Any, block: int | None, scale: str | None) -> Input:
-        element = ELEMENTS[element] if isinstance(element, str) else Element(**element)
+        element = ELEMENTS[element] if isinstance(element, str) else element_from_fields(element)
+        if block is not None and not (type(block) is int and 1 <= block <= MAX_BLOCK):
+            raise ValueError(f"an input has block={block!r}")
         return Input(element, block, SCALES[scale] if scale else None)
 
+    for name, value in fields.items():
+        kinds = {"name": str, "inputs": list, "paths": list}.get(name, int | str | None)
+        if not isinstance(value, kinds):
+            raise ValueError(f"{name} cannot be {value!r}")
     fields = fields | {
         "inputs": frozenset((side(**a), side(**b)) for a, b in fields["inputs"]),
         "paths": tuple(_from_json(path, intact) for path in fields["paths"]),

@@ -1,9 +1,14 @@
+import dataclasses
 import json
 import pickle
+import random
 
 import pytest
 
+import mxjax as mx
 from mxjax import hardware
+from tests.checkpoint.damage import damaged_bytes, damaged_json
+from tests.support import quick_if
 
 
 @pytest.mark.parametrize("name", hardware.MODELS)
@@ -47,3 +52,28 @@ def test_bad_files(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             hardware.load(path)
+
+
+@pytest.mark.parametrize("count", [quick_if(count < 1000, count) for count in (100, 2000)])
+@pytest.mark.parametrize("name", ["ada", "blackwell"])
+def test_seeded_damage(name, count, tmp_path):
+    """A damaged file gives one line of error, the same model, or one that claims no evidence."""
+    hardware.save(original := hardware.MODELS[name], path := tmp_path / "m.json")
+    record, refused = json.loads(data := path.read_bytes()), 0
+    record["model"]["inputs"] = record["model"]["inputs"][:1]
+    record["model"]["inputs"][0][0]["element"] = dataclasses.asdict(mx.Element(3, 2))
+    for seed in range(count):
+        rng = random.Random(seed)
+        edited = json.dumps(damaged_json(record, rng)).encode()
+        path.write_bytes(edited if seed % 4 else damaged_bytes(data, rng))
+        try:
+            model = hardware.load(path)
+        except ValueError as error:
+            assert len(str(error).splitlines()) == 1
+            refused += 1
+            continue
+        assert model == original or model.evidence == "inferred"
+        assert isinstance(model.name, str) and repr(model) and model in {model}
+        hardware.save(model, path, overwrite=True)
+        assert hardware.load(path) == model
+    assert refused > count // 2
