@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -73,6 +74,13 @@ def _pickled(path: Path) -> SourceError:
     )
 
 
+def _untyped(path: Path, name: str, code: str) -> SourceError:
+    return SourceError(
+        f"{name!r} in {str(path)!r} is raw bytes ({code}), which is how NumPy saves bfloat16 and "
+        "the 8-bit floats: the type is lost. Save it as .safetensors, or as float32."
+    )
+
+
 def _open_safetensors(file: PinnedFile) -> Source:
     with safetensors.safe_open(file.path, "numpy", backend="pread") as header:
         slices = {name: header.get_slice(name) for name in header.offset_keys()}
@@ -139,8 +147,16 @@ def _bytes(stream: Callable[[], Any]) -> np.ndarray:
 def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Stored:
     """An array in NumPy's format, which takes `size` bytes of each new `stream()`."""
     with stream() as data:
-        first = npy.read_magic(data) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(data)
+        header = (
+            npy.read_array_header_1_0 if npy.read_magic(data)[0] == 1 else npy.read_array_header_2_0
+        )
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Python's parser warns of damage too.
+                shape, _, dtype = header(data)
+        except ValueError as error:
+            if "'<f1'" in str(error):  # NumPy writes this for E5M2, and cannot read it.
+                raise _untyped(path, name, "f1") from error
+            raise
         wanted, found = math.prod(shape) * dtype.itemsize, size - data.tell()
     if not dtype.hasobject and (wanted != found or min(shape, default=0) < 0):
         raise ValueError(f"{name!r} is {dtype} {shape}, but has {found:,} bytes")
@@ -149,11 +165,7 @@ def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Store
         if dtype.hasobject:
             raise _pickled(path)
         if dtype.kind == "V" and not dtype.names:
-            raise SourceError(
-                f"{name!r} in {str(path)!r} is raw bytes (V{dtype.itemsize}), which is how NumPy "
-                "saves bfloat16 and the 8-bit floats: the type is lost. Save it as .safetensors, "
-                "or as float32."
-            )
+            raise _untyped(path, name, f"V{dtype.itemsize}")
         with stream() as data:
             x = npy.read_array(data, allow_pickle=False)
         return x if dtype.isnative or dtype.names else x.byteswap(True).view(dtype.newbyteorder())

@@ -11,6 +11,7 @@ from mxjax.checkpoint.layouts import (
     COMPRESSED,
     COMPRESSED_NAMES,
     GPT_OSS,
+    KNOWN,
     LAYOUTS,
     MODELOPT,
     QUARK,
@@ -21,7 +22,13 @@ from mxjax.formats import FORMATS
 Config = Mapping[str, Any]
 Formats = Callable[[str], Collection[str]]  # The formats that a module of this name may have.
 
-MODELOPT_FORMATS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "MXFP8": "mxfp8_e4m3"}
+MODELOPT_FORMATS = {
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+    "MXFP8": "mxfp8_e4m3",
+    "FP8": "fp8_e4m3",
+}
+MODELOPT_FLOAT_SCALES = ("FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN")
 QUARK_FORMATS = {"fp4": "mxfp4", "fp6_e2m3": "mxfp6_e2m3", "fp6_e3m2": "mxfp6_e3m2"}
 # Algorithms whose whole effect is in the stored weights.
 QUARK_FOLDED = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
@@ -39,12 +46,16 @@ def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout
     """For a module's name, the layouts that the configuration leaves possible."""
     older = read_json(folder / "hf_quant_config.json")
     try:
-        settings = (config | config.get("text_config", {})).get("quantization_config")  # type: ignore[operator]
+        nested = config.get("text_config") or {}
+        settings = config.get("quantization_config") or nested.get("quantization_config")
         if older and (not settings or settings.get("quant_method", "modelopt") == "modelopt"):
             settings = older["quantization"] | {"quant_method": "modelopt"}
         if not settings:
             return lambda module: list(LAYOUTS)
-        if (method := settings.get("quant_method")) not in _READERS:
+        method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+        if method == "fp8" and settings.get("weight_block_size"):
+            _refuse(_tiled_fp8(config, settings))
+        if method not in _READERS:
             _refuse(f"quant_method {method!r}")
         maker, reader = _READERS[method]
         formats = reader(settings)
@@ -58,8 +69,15 @@ def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout
 
 
 def _refuse(what: str) -> NoReturn:
-    known = ", ".join(dict.fromkeys(map(str, LAYOUTS)))
-    raise SourceError(f"mxjax cannot apply {what}. Use a checkpoint in one of: {known}.")
+    raise SourceError(f"mxjax cannot apply {what}. Use a checkpoint in one of: {KNOWN}.")
+
+
+def _tiled_fp8(config: Config, settings: Config) -> str:
+    tiles = f"FP8 in tiles of {'x'.join(map(str, settings['weight_block_size']))}"
+    if config.get("expert_dtype") == "fp4":
+        return f"DeepSeek-V4's mixture of FP4 experts and {tiles}"
+    powers = ", even where they are powers of two" if settings.get("scale_fmt") == "ue8m0" else ""
+    return f"{tiles}, a layout of float32 block scales{powers}"
 
 
 def _compressed(settings: Config) -> Formats:
@@ -86,12 +104,18 @@ def _agrees(weights: Config, ours: Config) -> bool:
 
 
 def _modelopt(settings: Config) -> Formats:
-    algorithms = [settings["quant_algo"]]
-    if algorithms == ["MIXED_PRECISION"]:
-        algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
-    for algorithm in set(algorithms) - {*MODELOPT_FORMATS, None}:
-        _refuse(f"{MODELOPT} {algorithm}")
-    formats = {MODELOPT_FORMATS[algorithm] for algorithm in algorithms if algorithm}
+    mixed = settings["quant_algo"] == "MIXED_PRECISION"
+    formats = set()
+    for layer in settings["quantized_layers"].values() if mixed else [settings]:
+        if (algorithm := layer["quant_algo"]) is None:  # Only the cache is quantised.
+            continue
+        if algorithm in MODELOPT_FLOAT_SCALES:
+            _refuse(f"{MODELOPT} {algorithm}, which has float32 scales for blocks or channels")
+        if algorithm not in MODELOPT_FORMATS:
+            _refuse(f"{MODELOPT} {algorithm}")
+        formats.add(name := MODELOPT_FORMATS[algorithm])
+        if name == "nvfp4" and (size := layer.get("group_size")) not in (16, None):
+            _refuse(f"{MODELOPT} {algorithm} in blocks of {size!r}")
     return lambda module: formats
 
 

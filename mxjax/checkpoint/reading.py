@@ -4,19 +4,29 @@ import dataclasses
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from mxjax import _sources as sources
 from mxjax._files import PathLike
+from mxjax._hardware.files import element_from_fields
 from mxjax._sources import SourceError, Stored
 from mxjax.checkpoint.configs import allowed_layouts
-from mxjax.checkpoint.layouts import FOREIGN_PARTS, LAYOUTS, METADATA, VERSION, Layout
-from mxjax.formats.format import format_from_fields
+from mxjax.checkpoint.layouts import (
+    FOREIGN_PARTS,
+    KNOWN,
+    LAYOUTS,
+    METADATA,
+    MODELOPT,
+    VERSION,
+    Layout,
+)
+from mxjax.formats.format import Format
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, checked_axis
 
@@ -40,6 +50,12 @@ SIDE_FILES = (
     "LICENSE*",
     "NOTICE*",
 )
+
+_PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
+_STACKED_PARTS = ("_proj_weight_scale", "_proj_weight_scale_2")
+_SCALE = re.compile(r"(?P<owner>.*?)[._](weight_)?(scales?(_inv|_2)?|absmax|SCB)", re.DOTALL)
+_NARROW_FLOATS = ("F4", "F6_", "F8_")
+_CODED = (*_NARROW_FLOATS, "I8", "U8", "I32", "U32")
 
 Tensor = MXArray | np.ndarray
 
@@ -123,15 +139,15 @@ def load(source: PathLike, *, revision: str | None = None) -> Checkpoint:
         noted = _take_noted(metadata, left, readers)
     for name in list(left):
         if name in left and (found := _layout(name, left, allowed)):
-            stem, layout = found
+            stem, layout, shape = found
+            _check_order(name, layout, metadata)
             parts = [left.pop(stem + suffix) for suffix in layout.parts]
-            if (usual := stem + layout.name) in left:
+            if (usual := stem + layout.name) in left or usual in readers:
                 raise SourceError(f"{usual!r} is stored both packed and plain. Remove one of them.")
-            read = functools.partial(_weight, usual, layout, parts, *noted.get(usual, ()))
-            *rows, blocks = parts[1].shape
-            readers[usual] = _Reader(read, (*rows, blocks * (layout.format.block_size or 1)))
+            read = functools.partial(_weight, usual, layout, shape, parts, *noted.get(usual, ()))
+            readers[usual] = _Reader(sources.reading(path)(read), shape)
     for name, tensor in left.items():
-        _check_plain(name, tensor)
+        _check_plain(name, left)
         readers[name] = tensor
     return Checkpoint(dict(sorted(readers.items())), path, config, files)
 
@@ -154,116 +170,180 @@ def _take_noted(
                 )
             readers |= {name: left.pop(name) for name in notes["plain"] if name in left}
             for name, entry in notes["weights"].items():
-                noted[name] = float(entry["tensor_scale"] or 0), bool(entry["tiled"])
+                if not 0 <= (scale := float(entry["tensor_scale"] or 0)) < 2.0**127:
+                    raise ValueError(f"its metadata gives {name!r} the tensor scale {scale}")
+                noted[name] = scale, bool(entry["tiled"])
             for name, entry in notes["arrays"].items():
-                parts = [key and left.pop(key) for key in entry["parts"]]
-                static = format_from_fields(entry["format"]), entry["axis"], entry["length"]
-                shape = list(parts[0].shape[1:])
-                shape[entry["axis"]] = entry["length"]
-                readers[name] = _Reader(functools.partial(_own, name, parts, *static), tuple(shape))
+                if entry["parts"][0] != name:
+                    raise ValueError(f"its metadata gives {name!r} another tensor's elements")
+                parts = [None if key is None else left.pop(key) for key in entry["parts"]]
+                fields = entry["format"]
+                elements = {
+                    k: fields[k] and element_from_fields(fields[k]) for k in ("element", "scale")
+                }
+                format = Format(**fields | elements)
+                readers[name] = _own(name, parts, format, entry["axis"], entry["length"])
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"its metadata does not fit its tensors: {error!r}") from error
     return noted
 
 
-def _own(name: str, parts: list[Stored | None], *static: Any) -> MXArray:
-    data, scales, tensor_scale = (part and jnp.asarray(part.read()) for part in parts)
+def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) -> _Reader:
+    """An array in mxjax's own layout, once its parts are known to fit."""
+    types = ("U8" if format.element.bits == 8 else "U32", "U8", "F32")
     try:
-        array = MXArray(data[0], scales, tensor_scale, *static)  # type: ignore[index, arg-type]
-        checked_axis(array.axis, array.data.shape, array.format)
-        array.check()
-        storage = np.uint8 if array.format.element.bits == 8 else np.uint32
-        if array.data.dtype != storage or array.scales is not None and array.scales.dtype != "u1":
+        if any(part and part.dtype != wanted for part, wanted in zip(parts, types, strict=True)):
             raise ValueError("its parts have other types")
+        data, scales, scale = (part and jax.ShapeDtypeStruct(part.shape, "u1") for part in parts)
+        if data.shape[0] != 1 or (type(axis), type(length)) != (int, int) or length < 0:
+            raise ValueError(f"it has shape {data.shape}, axis {axis!r} and length {length!r}")
+        data = data.update(shape=data.shape[1:])
+        outline = MXArray(
+            data, scales, scale, format, checked_axis(axis, data.shape, format), length
+        )
+        outline.check()
+        if scale is not None and (
+            scale.ndim > data.ndim
+            or any(n not in (1, m) for n, m in zip(scale.shape, outline.shape, strict=False))
+        ):
+            raise ValueError(f"its tensor scale has shape {scale.shape}")
     except (ValueError, TypeError, IndexError) as error:
         raise SourceError(f"{name!r} is damaged ({error}). Save it again.") from error
-    return array
+
+    def read() -> MXArray:
+        data, scales, scale = (part and part.read() for part in parts)
+        return MXArray(*jax.device_put((data[0], scales, scale)), format, outline.axis, length)
+
+    return _Reader(read, outline.shape)
 
 
 def _layout(
     name: str, stored: dict[str, Stored], allowed: Callable[[str], list[Layout]]
-) -> tuple[str, Layout] | None:
-    """The stem and the layout of the weight whose elements are `name`, if they are any."""
+) -> tuple[str, Layout, tuple[int, ...]] | None:
+    """The stem, layout and shape of the weight whose elements are `name`, if they are any."""
     named = [
         layout
         for layout in LAYOUTS
         if name.endswith(layout.elements) and stored[name].dtype in layout.parts[layout.elements]
+        if not layout.stacked or len(stored[name].shape) == 3
     ]
     if not named:
         return None
     stem = name.removesuffix(named[0].elements)
     candidates = [layout for layout in named if layout in allowed(stem.rstrip("."))]
-    fitting = {layout.format: layout for layout in candidates if _fits(layout, stem, stored)}
+    shapes = {layout: shape for layout in candidates if (shape := _shape(layout, stem, stored))}
+    fitting = {layout.format: layout for layout in shapes}
     if len(fitting) == 1:
-        return stem, *fitting.values()  # type: ignore[return-value]
+        [layout] = fitting.values()
+        return stem, layout, shapes[layout]
     if fitting:
         raise SourceError(
             f"{name!r} could be {' or '.join(map(str, fitting.values()))}. Put the checkpoint's "
             "config.json beside it, with one format for this layer."
         )
+    for suffix in ("weight_scale_inv", "scale"):
+        if stem + suffix in stored:
+            _refuse_scale(stem + suffix, stored)
     suffixes = dict.fromkeys(suffix for layout in named for suffix in layout.parts)
     found = [f"{s}: {x.dtype} {x.shape}" for s in suffixes if (x := stored.get(stem + s))]
     wanted = [f"{layout} ({', '.join(layout.parts)})" for layout in candidates]
     raise SourceError(
         f"{name!r} lacks a scale, or its parts have inconsistent shapes or types. Found "
         f"{'; '.join(found)}. Expected {' or '.join(wanted) or 'none such, by the configuration'}. "
-        "Check that the checkpoint is whole."
+        "Check that the checkpoint is whole, and its scales neither padded nor swizzled."
     )
 
 
-def _fits(layout: Layout, stem: str, stored: dict[str, Stored]) -> bool:
+def _shape(layout: Layout, stem: str, stored: dict[str, Stored]) -> tuple[int, ...] | None:
+    """The weight's shape, if its parts are there as `layout` has them."""
     if any(
         stem + s not in stored or stored[stem + s].dtype not in t for s, t in layout.parts.items()
     ):
-        return False
-    elements, scales, *others = (stored[stem + suffix].shape for suffix in layout.parts)
-    size = (layout.format.block_size or 1) * layout.format.element.bits // 8
-    if len(scales) < 2 or any(shape not in ((), (1,), scales[:-2]) for shape in others):
-        return False
-    return elements == ((*scales, size) if layout.by_block else (*scales[:-1], scales[-1] * size))
+        return None
+    return layout.shape([stored[stem + suffix].shape for suffix in layout.parts])
 
 
-def _check_plain(name: str, tensor: Stored) -> None:
-    parts = {suffix for layout in LAYOUTS if layout.name for suffix in layout.parts} - {"weight"}
-    last = name.rpartition(".")[2]
-    scales = name.endswith((".scales", "_scales")) and tensor.dtype == "U8"
-    coded = last == "weight" and tensor.dtype.startswith(("F4", "F6_", "F8_"))
-    if last in (*parts, *FOREIGN_PARTS) or scales or coded:
+def _check_order(name: str, layout: Layout, metadata: list[Mapping[str, str]]) -> None:
+    """Swizzled scales can have the usual shape. ModelOpt marks only that it rewrote a file."""
+    rewritten = any("quantization_config" in entries for entries in metadata)
+    if rewritten and (layout.maker, layout.format_name) == (MODELOPT, "nvfp4"):
         raise SourceError(
-            f"mxjax cannot apply {name!r} ({tensor.dtype} {tensor.shape}): the weight that it "
-            "belongs to is missing, or has another layout. Use a whole checkpoint in one of: "
-            f"{', '.join(dict.fromkeys(map(str, LAYOUTS)))}."
+            f"The scales of {name!r} may be swizzled or padded: ModelOpt has rewritten this file "
+            "for deployment, and does not record how. Export it without enable_swizzle_layout, "
+            "padding_strategy and merged_base_safetensor_path."
         )
 
 
+def _check_plain(name: str, stored: dict[str, Stored]) -> None:
+    """Refuses a tensor that no layout has taken, if it is a quantised weight or a part of one."""
+    last, dtype = name.rpartition(".")[2], stored[name].dtype
+    if scale := _SCALE.fullmatch(name):
+        owners = (stored.get(scale["owner"] + suffix) for suffix in ("", ".weight"))
+        if any(owner and owner.dtype.startswith(_CODED) for owner in owners):
+            _refuse_scale(name, stored)
+    scales = name.endswith((".scales", "_scales")) and dtype == "U8"
+    coded = last == "weight" and dtype.startswith(_NARROW_FLOATS)
+    if last in FOREIGN_PARTS or last in _PARTS or last.endswith(_STACKED_PARTS) or scales or coded:
+        raise SourceError(
+            f"mxjax cannot apply {name!r} ({dtype} {stored[name].shape}): the weight that it "
+            f"belongs to is missing, or has another layout. Use a whole checkpoint in one of: "
+            f"{KNOWN}."
+        )
+
+
+def _refuse_scale(name: str, stored: dict[str, Stored]) -> NoReturn:
+    raise SourceError(
+        f"mxjax cannot apply {name!r} ({stored[name].dtype} {stored[name].shape}), which scales a "
+        f"weight in another layout. Use a checkpoint in one of: {KNOWN}."
+    )
+
+
 def _weight(
-    name: str, layout: Layout, parts: list[Stored], multiplier: float = 0, tiled: bool = False
+    name: str,
+    layout: Layout,
+    shape: tuple[int, ...],
+    parts: list[Stored],
+    multiplier: float = 0,
+    tiled: bool = False,
 ) -> MXArray:
     """What `save` has noted, an exact `multiplier` or tiles, applies if the parts still agree."""
-    format, (elements, scales, *others) = layout.format, (part.read() for part in parts)
-    assert format.block_size and format.scale and format.scale.nan_code
-    scales, length = scales.view(np.uint8), scales.shape[-1] * format.block_size
-    if count := np.count_nonzero(scales & format.scale.nan_code == format.scale.nan_code):
-        raise SourceError(f"{name!r} has {count} NaN block scales. Export the checkpoint again.")
-    data = elements.view(np.uint8).reshape(*scales.shape[:-1], length * format.element.bits // 8)
-    tensor_scale = None
-    if others:
-        stored = value = others[0].reshape(() if others[0].size == 1 else others[0].shape)
+    format, values = layout.format, [part.read() for part in parts]
+    data, scales, tensor_scale = values[0].view(np.uint8), None, None
+    if layout.by_block:
+        data = data.reshape(*shape[:-1], data.shape[-2] * data.shape[-1])
+    if format.element.bits < 8:
+        data = _words(data, layout.axis)
+    if layout.tensor_scale:
+        stored = value = values[-1].reshape(() if values[-1].size == 1 else values[-1].shape)
         if layout.divides:
             value = reciprocal(stored)
             if multiplier and np.array_equal(reciprocal(np.float32(multiplier)), stored):
                 value = np.array(multiplier, np.float32)
         try:
-            tensor_scale = checked_tensor_scale(
-                value, Blocks((*data.shape[:-1], length), format, -1)
-            )
+            tensor_scale = checked_tensor_scale(value, Blocks(shape, format, layout.axis))
         except ValueError as error:
             raise SourceError(f"In {name!r}, {error} Export the checkpoint again.") from error
-    size = format.block_size
-    if tiled and np.array_equal(scales, scales[::size].repeat(size, 0)[: len(scales)]):
-        format, scales = dataclasses.replace(format, block=(size, size)), scales[::size]
-    data = data if format.element.bits == 8 else data.view("<u4")
-    return MXArray(jnp.asarray(data), jnp.asarray(scales), tensor_scale, format, -1, length)
+    if format.scale and (size := format.block_size) and (nan := format.scale.nan_code):
+        scales = values[1].view(np.uint8)
+        if count := np.count_nonzero((scales & nan) == nan):
+            raise SourceError(
+                f"{name!r} has {count} NaN block scales. Export the checkpoint again."
+            )
+        tiled = tiled and scales.ndim == 2
+        if tiled and np.array_equal(scales, scales[::size].repeat(size, 0)[: len(scales)]):
+            format, scales = dataclasses.replace(format, block=(size, size)), scales[::size]
+    data, scales = jax.device_put((data, scales))
+    return MXArray(data, scales, tensor_scale, format, layout.axis, shape[layout.axis])  # type: ignore[arg-type]
+
+
+def _words(data: np.ndarray, axis: int) -> np.ndarray:
+    """Each four bytes along `axis` as one word, in the same memory."""
+    if axis == -1:
+        return data.view("<u4")
+    experts, rows, columns = data.shape
+    for matrix in data if data.size else ():
+        matrix.reshape(-1, columns, 4)[...] = matrix.reshape(-1, 4, columns).mT.copy()
+    return data.reshape(experts, rows // 4, columns * 4).view("<u4")
 
 
 @np.errstate(all="ignore")

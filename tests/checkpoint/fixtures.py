@@ -97,3 +97,30 @@ def write(tensors, quantization=None, folder="model", **config):
     config |= {"quantization_config": quantization} if quantization else {}
     Path(folder, "config.json").write_text(json.dumps(config))
     return folder
+
+
+def stacked_experts(format):
+    """ModelOpt's tensors for `experts.down_proj`, and its values as (experts, in, out)."""
+    name = "experts.down_proj"
+    if format == "fp8_e4m3":
+        elements = random_codes("mxfp8_e4m3", (3, 64, 96))[0].view(F8)
+        tensors = {name: elements, f"{name}_weight_scale": np.array(0.125, np.float32)}
+        return tensors, elements.astype(np.float32) / np.float32(8)
+    codes, scales = random_codes(format, (3 * 96, 64) if format == "nvfp4" else (3 * 64, 96))
+    values = reference.exact_values(codes, scales, format).astype(np.float32)
+    codes, scales, values = (x.reshape(3, len(x) // 3, -1) for x in (codes, scales, values))
+    if format == "mxfp8_e4m3":
+        return {name: codes.view(F8), f"{name}_weight_scale": scales}, values
+    tensors = {
+        name: packed(codes, 4).mT.copy(),
+        f"{name}_weight_scale": scales.view(F8).mT.copy(),
+        f"{name}_weight_scale_2": np.float32([0.125, 1, 4]),
+    }
+    return tensors, values.mT * np.float32([0.125, 1, 4])[:, None, None]
+
+
+def per_tensor_fp8():
+    """ModelOpt's tensors for `proj.weight`, and its values."""
+    elements = random_codes("mxfp8_e4m3")[0].view(F8)
+    tensors = {"proj.weight": elements, "proj.weight_scale": np.array(0.3, np.float32)}
+    return tensors, elements.astype(np.float32) * np.float32(0.3)

@@ -32,6 +32,7 @@ def test_each_layout(layout):
     assert list(loaded) == ["proj.bias", "proj.weight"] and "proj.weight_scale" not in loaded
     w = loaded["proj.weight"]
     assert (w.format.name, w.shape, w.axis) == (LAYOUTS[layout][0], (5, 96), -1)
+    assert loaded.shapes == {"proj.bias": (5,), "proj.weight": (5, 96)}
     assert w.nbytes == sum(x.nbytes for x in tensors.values()) - 10
     assert_same_bits((mx.dequantize(w), loaded["proj.bias"]), (expected, tensors["proj.bias"]))
     save_file(tensors, "alone.safetensors")
@@ -53,6 +54,54 @@ def test_gpt_oss_keeps_its_nibbles_and_its_experts_in_order(name, mark):
     assert_same_bits(found.reshape(15, 64), expected.astype(np.float32))
     del tensors[f"{name}{mark}scales"]
     refused("lacks a scale", write(tensors))
+
+
+@pytest.mark.parametrize(
+    ("format", "algorithm", "axis"),
+    [("nvfp4", "NVFP4", -2), ("mxfp8_e4m3", "MXFP8", -1), ("fp8_e4m3", "FP8", -2)],
+)
+def test_modelopt_stacked_experts(format, algorithm, axis):
+    (tensors, expected), name = fixtures.stacked_experts(format), "experts.down_proj"
+    others = {f"{name}_bias": np.ones((3, 96), "f4"), f"{name}_input_scale": np.float32([2])}
+    for config in (modelopt(algorithm), None):
+        loaded = checkpoint.load(write(tensors | others, config))
+        assert list(loaded) == [name, *others] and loaded.shapes[name] == (3, 64, 96)
+        assert (loaded[name].format.name, loaded[name].axis) == (format, axis)
+        assert_same_bits(mx.dequantize(loaded[name]), expected)
+    for key in tensors:
+        refused("lacks a scale|is missing", write({k: tensors[k] for k in tensors.keys() - {key}}))
+
+
+def test_modelopt_mixes_fp8_with_nvfp4():
+    (narrow, _, first), (wide, second) = example("modelopt nvfp4"), fixtures.per_tensor_fp8()
+    layers = {"proj": {"quant_algo": "W4A16_NVFP4"}, "q_proj": {"quant_algo": "FP8"}}
+    tensors = narrow | {f"q_{name}": x for name, x in wide.items()}
+    folder = write(tensors, modelopt("MIXED_PRECISION", quantized_layers=layers), text_config=None)
+    assert_same_bits((values(folder), values(folder, "q_proj.weight")), (first, second))
+
+
+def test_a_file_that_modelopt_may_have_swizzled():
+    tensors, config, _ = example("modelopt nvfp4")
+    save_file(tensors, "x.safetensors", {"quantization_config": json.dumps(config)})
+    refused("without enable_swizzle_layout", "x.safetensors")
+    refused("swizzled", write(tensors | {"proj.weight_scale": np.ones((128, 8), F8)}, config))
+
+
+@pytest.mark.parametrize(
+    ("elements", "dtype", "scale"),
+    [
+        ("experts.w1", np.uint8, "experts.w1_weight_scale"),
+        ("experts.w1", np.uint8, "experts.w1_scale"),
+        ("experts.up_proj", F8, "experts.up_proj_scale_inv"),
+        ("a.weight", F8, "a.weight_scale_inv"),
+        ("a.weight", np.int8, "a.scale"),  # DeepSeek-V4
+        ("a.weight", np.uint32, "a.scales"),  # MLX
+        ("a.weight", np.int8, "a.SCB"),  # bitsandbytes
+    ],
+)
+def test_codes_in_other_layouts_are_not_plain_arrays(elements, dtype, scale):
+    tensors = {elements: np.ones((4, 16), dtype), scale: np.ones((4, 1), np.float32)}
+    refused(f"cannot apply '({scale}|{elements})'", write(tensors))
 
 
 def test_a_divisor_is_not_taken_for_a_multiplier():
@@ -93,9 +142,12 @@ def test_quark_formats_by_layer():
     [
         (modelopt("NVFP4_AWQ"), "ModelOpt NVFP4_AWQ"),
         (
-            modelopt("MIXED_PRECISION", quantized_layers={"x": {"quant_algo": "FP8"}}),
-            "ModelOpt FP8",
+            modelopt("MIXED_PRECISION", quantized_layers={"x": {"quant_algo": "INT8"}}),
+            "ModelOpt INT8",
         ),
+        (modelopt("FP8_PB_WO"), "float32 scales for blocks"),
+        (modelopt("NVFP4", group_size=32), "in blocks of 32"),
+        (modelopt("FP8"), "Expected none such"),
         (modelopt("MXFP8"), "Expected none such"),
         ({"quant_method": "modelopt"}, "malformed"),
         ({"quant_method": "gptq"}, "quant_method 'gptq'"),

@@ -1,5 +1,7 @@
 """Agreement with the layouts' own makers. Each test skips without that package."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -89,6 +91,63 @@ def test_modelopt():
     tensors = {"proj.weight": q._quantized_data, "proj.weight_scale": scales}
     theirs = q.dequantize(scale=scales)
     assert_same_bits(decoded(tensors, fixtures.modelopt("MXFP8")), theirs.numpy())
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4", "FP8", "MXFP8", "mixed"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_modelopt_exports(family, scheme):
+    """Each weight decodes to what ModelOpt's own quantiser gave the model."""
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    transformers = pytest.importorskip("transformers")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization import qtensor
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "intermediate_size_mlp": 96}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=64, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.config.architectures = [type(model).__name__]
+    original = {name: x.clone() for name, x in model.state_dict().items()}
+    settings = getattr(mtq, f"{scheme.replace('mixed', 'NVFP4')}_DEFAULT_CFG")
+    if scheme == "mixed":
+        fp8 = {"quantizer_name": "*_attn.*_proj.*t_quantizer", "cfg": {"num_bits": (4, 3)}}
+        settings = settings | {"quant_cfg": [*settings["quant_cfg"], fp8]}
+    mtq.quantize(model, settings, lambda model: model(torch.arange(32)[None]))
+    export_hf_checkpoint(model, export_dir="out")
+
+    packed = {k: x for k, x in checkpoint.load("out").items() if isinstance(x, mx.MXArray)}
+    assert sum(x.ndim == 3 for x in packed.values()) == 2
+    assert len({x.format for x in packed.values()}) == 1 + (scheme == "mixed")
+    for name, x in packed.items():
+        w = original[name].transpose(x.axis, -1).contiguous()
+        scale = None if x.tensor_scale is None else torch.tensor(float(x.tensor_scale))
+        if x.format.name == "nvfp4":
+            q, scales, _ = qtensor.NVFP4QTensor.quantize(w, 16, weights_scaling_factor_2=scale)
+            theirs = q.dequantize(scale=scales, double_scale=scale, block_sizes={-1: 16})
+        elif x.format.name == "fp8_e4m3":
+            theirs = qtensor.FP8QTensor.quantize(w, scale)[0].dequantize(scale=scale)
+        else:
+            q, scales = qtensor.MXFP8QTensor.quantize(w)
+            theirs = q.dequantize(scale=scales)
+        ours = np.asarray(mx.dequantize(x))
+        np.testing.assert_array_max_ulp(ours, theirs.transpose(x.axis, -1).numpy(), 2)
+        assert np.linalg.norm(ours - original[name].numpy()) < 0.11 * np.linalg.norm(ours)
+
+
+@pytest.mark.parametrize("rows", [128, 48])
+def test_modelopt_swizzled_exports(rows):
+    export = pytest.importorskip("modelopt.torch.export.unified_export_hf")
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    q, scales, top = NVFP4QTensor.quantize(torch.from_numpy(normal(rows, 64)), 16)
+    tensors = {"weight": q._quantized_data, "weight_scale": scales, "weight_scale_2": top}
+    config = fixtures.modelopt("NVFP4")
+    assert decoded({f"proj.{k}": x for k, x in tensors.items()}, config).shape == (rows, 64)
+    export._postprocess_safetensors(Path("model"), None, config, enable_swizzle_layout=True)
+    with pytest.raises(ValueError, match="swizzled"):
+        checkpoint.load("model")
 
 
 @pytest.mark.parametrize("name", ["fp4", "fp6_e2m3", "fp6_e3m2"])
