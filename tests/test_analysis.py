@@ -1,5 +1,6 @@
 import dataclasses
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from flax import nnx
 import mxjax as mx
 from mxjax import analysis
 from mxjax import nnx as mxnn
+from mxjax._hardware.operand import Piece
+from mxjax._measures import host, sweep, windows
+from mxjax.formats import FORMATS
 from tests.nnx.models import Block, stacked
 from tests.support import assert_same_bits, normal, quick_if
 
@@ -33,6 +37,81 @@ def test_hardware_errors_of_one_known_output():
     relative = 2**-7 / 127.4921875
     expected = ["gfx950", "silicon", "mxfp8_e4m3", 1, 1024, 1024, relative, -relative, 2**-7 / 4]
     assert list(vars(error).values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "format"),
+    [
+        quick_if(True, (3, 1500, 37), -1, "nvfp4"),  # More rows than the matmul looks at.
+        quick_if(True, (4200, 4, 5), 0, "fp8_e4m3"),
+        quick_if(True, (70_001,), 0, "mxfp6_e2m3"),
+        *(quick_if(False, (40, 70, 41), 1, format) for format in FORMATS),
+    ],
+    ids=str,
+)
+def test_a_sweep_by_windows_gives_the_whole_tensors_error(shape, axis, format):
+    w = normal(*shape) ** 3
+    w.flat[-1] = -500  # The tensor scale comes from the last window.
+    rows = np.moveaxis(w, axis, -1).reshape(-1, shape[axis])
+    with ThreadPoolExecutor(2) as pool:
+        found = sweep.measure(w, axis, [FORMATS[format]], 7, pool)
+    expected = analysis.quantization_error(rows, format)
+    assert vars(found.errors[0]) == pytest.approx(vars(expected), rel=1e-11)
+    assert_same_bits(found.sample, rows[:: math.ceil(len(rows) / 7), :4096])
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "blocked"),
+    [
+        quick_if(True, mx.Quantizer("nvfp4", per_row=True), 1),
+        quick_if(True, mx.Quantizer(mx.Format("e3m2", (12, 12))), 2),
+        quick_if(False, mx.Quantizer("fp8_e4m3"), 0),
+        quick_if(False, mx.Quantizer("mxfp4", prescale=0.75), 2),
+        quick_if(False, mx.Quantizer(mx.Format(mx.Element.integer(3), 100)), 1),
+    ],
+    ids=str,
+)
+def test_windows_decode_as_dequantize_does(quantizer, blocked):
+    q = mx.quantize(normal(2, 1100, 75) ** 3, quantizer, blocked)
+    for axis in range(3):
+        rows = windows.Rows(q, axis)
+        found = np.vstack([rows.read(window) for window in rows.windows()])
+        assert_same_bits(found, np.moveaxis(mx.dequantize(q), axis, -1).reshape(found.shape))
+
+
+@pytest.mark.parametrize(
+    ("format", "device", "size"),
+    [
+        quick_if((name, model.name) == ("fp8_e4m3", "hopper") and size == 1, name, model.name, size)
+        for name in ("mxfp8_e5m2", "mxfp4", "nvfp4", "fp8_e4m3", "fp8_e5m2fnuz")
+        for model in mx.hardware.MODELS.values()
+        for size in (1, 2.0**-135)
+        if model.can_multiply(FORMATS[name], FORMATS[name]) and model.result_format == "float32"
+    ],
+)
+def test_hardware_errors_on_the_host_are_the_compiled_ones(format, device, size):
+    x, w = normal(4, 150), normal(600, 150, seed=1) ** 3 * np.float32(size)
+    [found] = host.hardware_errors(x, w, FORMATS[format], [mx.hardware.MODELS[device]])
+    [expected] = analysis.hardware_errors(x, w.T, format, [device])
+    # The unquantised float64 product is summed in another order.
+    share = pytest.approx(expected.relative_to_quantization, rel=1e-9, abs=0)
+    assert found == dataclasses.replace(expected, relative_to_quantization=share)
+
+
+@pytest.mark.parametrize(
+    ("terms", "expected"),
+    [
+        ([1, 2**-24], 1),
+        ([1, 2**-24, 2**-100], 1 + 2**-23),
+        ([1, 3 * 2**-24, -(2**-100)], 1 + 2**-23),
+        ([2**100, 1, -(2**100)], 1),
+    ],
+)
+def test_the_hosts_ideal_sum_is_rounded_once(terms, expected):
+    values = np.float32(terms)[None, :, None]
+    zeros = np.zeros(values.shape, np.int32)
+    a, b = (Piece(x, zeros, zeros) for x in (values, np.ones_like(values)))
+    assert host.ideal(a, b).item() == expected
 
 
 def two_layers(recipe):

@@ -3,9 +3,11 @@ import pickle
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import huggingface_hub
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import mxjax
-from mxjax import isa
+from mxjax import checkpoint, isa
 from mxjax._sources import INDEX
 from mxjax.cli import app
 from tests import reference
@@ -169,6 +171,112 @@ def test_other_mistakes(tmp_path):
     ]:
         write_index(weight_map)
         assert message in refusal(".")
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs compiled so far, whether or not a cache had them."""
+    names = []
+
+    def listener(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_new_shapes_compile_nothing(compilations):
+    types = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
+    shapes = [(2, 1 + i % 5, 3 + i)[i % 3 :] for i in range(24)] + [(3, 5000)]
+    save_file({"w": W}, "one.safetensors")
+    many = {f"t{i}": normal(*shape).astype(types[i % 4]) for i, shape in enumerate(shapes)}
+    save_file(many, "many.safetensors")
+    formats = "--format", "nvfp4", "--format", "fp8_e4m3"
+    jax.clear_caches()
+    assert report("one.safetensors", *formats)["devices"] and compilations
+    compilations.clear()
+    for axis in ("-1", "0", "1"):
+        found = report("many.safetensors", "--axis", axis, *formats)
+        assert found["tensors"] == (17 if axis == "1" else 25) and found["devices"]
+    assert compilations == []
+
+
+def test_decoding_new_shapes_compiles_nothing(compilations, monkeypatch):
+    shapes = (2, 32), (3, 40), (2, 3, 70)
+    arrays = {str(shape): mxjax.quantize(normal(*shape), "nvfp4") for shape in shapes}
+    monkeypatch.setattr(checkpoint, "load", lambda source, revision: arrays)
+    report("stored", "--tensors", "(2, 32)")
+    compilations.clear()
+    for axis in ("-1", "0"):
+        assert report("stored", "--axis", axis)["decoded"] == {"nvfp4": 3}
+    assert compilations == []
+
+
+def test_stored_weights_count_as_their_decoded_values():
+    q = mxjax.quantize(W, "nvfp4")
+    checkpoint.save("stored", {"a.weight": q})
+    np.save("decoded.npy", mxjax.dequantize(q))
+    found, expected = report("stored"), report("decoded.npy")
+    assert found["decoded"] == {"nvfp4": 1}
+    assert (found["formats"], found["devices"]) == (expected["formats"], expected["devices"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4096, 4096), -1), ((4096, 4096), 0), ((1 << 24,), 0)], ids=str
+)
+def test_a_tensor_is_never_copied(shape, axis, monkeypatch):
+    w = np.resize(W.astype(ml_dtypes.bfloat16), shape)
+    monkeypatch.setattr(checkpoint, "load", lambda source, revision: {"w": w})
+    monkeypatch.setattr(sys.modules["mxjax.cli.compare"], "DEVICE_ROWS", 8)
+    tracemalloc.start()
+    try:
+        assert report("large", "--axis", str(axis))["values"] == w.size
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < w.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ValueError("two\nlines"), "two lines"),
+        (MemoryError(), "Out of memory. Free some"),
+        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 8 GB"), "Out of memory (RESOURCE"),
+        (RuntimeError("can't start new thread"), "Out of memory"),
+    ],
+)
+def test_a_failure_to_read_is_one_line(error, message, monkeypatch):
+    class Failing(dict):
+        def __getitem__(self, name):
+            raise error
+
+    monkeypatch.setattr(checkpoint, "load", lambda source, revision: Failing(w=W))
+    assert message in refusal("any", "--format", "mxint8")
+
+
+def test_odd_types_are_skipped(monkeypatch):
+    types = ["?", "c8", "U2", "S2", "V2", "M8[s]", "f4,f4", ml_dtypes.int4, ml_dtypes.float4_e2m1fn]
+    odd = {str(i): np.zeros((2, 2), dtype) for i, dtype in enumerate(types)}
+    odd |= {
+        "empty": W[:0],
+        "huge": np.full(70_000, 1e300),
+        "late": np.append(W.repeat(200), np.nan),
+    }
+    usable = {"long": W.astype(np.longdouble), "deep": W.reshape(*[1] * 30, 6, 64)}
+    monkeypatch.setattr(checkpoint, "load", lambda source, revision: odd | usable)
+    found = report("any")
+    assert (set(found["skipped"]), found["values"]) == (set(odd), 2 * W.size)
+
+
+def test_revision(monkeypatch):
+    asked = []
+    monkeypatch.setattr(checkpoint, "load", lambda _, revision: asked.append(revision) or {"w": W})
+    report("owner/model", "--revision", "v2"), report("owner/model")
+    assert asked == ["v2", None]
+    assert "needs a Hugging Face model" in refusal("--revision", "v2")
 
 
 def test_version():

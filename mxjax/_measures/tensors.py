@@ -4,21 +4,22 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from mxjax._table import Table, column
-from mxjax.formats import codes, floats
+from mxjax.formats import Format
+from mxjax.ops.array import MXArray
 from mxjax.ops.quantize import checked_floats, dequantize, quantize, scaled_magnitude
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 
 PROBE_ROWS = 16
 PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matmul error looks at.
+SUMMED_AT_ONCE = 1 << 16
+SERIAL_PRODUCTS = 1 << 18  # Up to here, OpenBLAS multiplies on the calling thread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-@functools.cache
+@functools.lru_cache(maxsize=32)
 def activations(length: int) -> np.ndarray:
     """The seeded Gaussian rows that weights with rows of `length` are multiplied by."""
     return np.random.default_rng(length).standard_normal((PROBE_ROWS, length), np.float32)
@@ -81,46 +82,83 @@ def quantization_error(weights: ArrayLike, quantizer: QuantizerLike) -> Quantiza
         >>> round(quantization_error(weights, "mxfp4").sqnr_db, 1)
         18.8
     """
-    w = checked_floats(weights)
+    w, quantizer = checked_floats(weights), as_quantizer(quantizer)
+    first, second = jax.random.split(jax.random.key(0))
+    error, decoded = _value_error(w, quantizer, -1, first)
     x = activations(min(w.shape[-1], PROBE_SIZE))
-    return _error(w, x, as_quantizer(quantizer), -1, jax.random.key(0))
+    rounded = _round(x, quantizer, -1, second)[0]
+    corners = (
+        np.asarray(t).reshape(-1, w.shape[-1])[:PROBE_SIZE, :PROBE_SIZE] for t in (w, decoded)
+    )
+    exact, approximate = map(wide, corners)
+    return error + product_error(dots(wide(x), exact), dots(wide(rounded), approximate))
 
 
 def value_error(x: ArrayLike, quantizer: Quantizer, axis: int, key: Array) -> QuantizationError:
     """`quantization_error` along any axis, without the matmul."""
-    return _error(checked_floats(x), None, quantizer, axis, key)
+    return _value_error(checked_floats(x), quantizer, axis, jax.random.split(key)[0])[0]
 
 
-def _error(*args: Any) -> QuantizationError:
-    with floats.wide_types():
-        return QuantizationError(*map(float, _sums(*args)))
+def _value_error(
+    x: Array, quantizer: Quantizer, axis: int, key: Array
+) -> tuple[QuantizationError, np.ndarray]:
+    decoded, clipped, packed = _round(x, quantizer, axis, key)
+    flat = [np.asarray(t).ravel() for t in (x, decoded, clipped)]
+    error = QuantizationError(nbytes=float(packed.nbytes))
+    for start in range(0, x.size, SUMMED_AT_ONCE):
+        exact, approximate, beyond = (t[start : start + SUMMED_AT_ONCE] for t in flat)
+        error += rounding_error(wide(exact), wide(approximate), beyond)
+    return error, np.asarray(decoded)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _sums(w: Array, x: Array | None, quantizer: Quantizer, axis: int, key: Array) -> list[Any]:
-    def wide(x: Array) -> Array:  # No square overflows in float64, and no subnormal is flushed.
-        return floats.signed_float64(floats.from_bits(codes.widen(x)))
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _round(x: Array, quantizer: Quantizer, axis: int, key: Array) -> tuple[Array, Array, MXArray]:
+    """The decoded values, which of them were clipped, and their storage."""
+    packed = quantize(x, quantizer, axis, key=key if quantizer.stochastic else None)
+    clipped = clips(scaled_magnitude(x, quantizer, packed.axis), quantizer.format)
+    return dequantize(packed), clipped, packed
 
-    def product(x: Array, w: Array) -> Array:
-        return wide(x) @ wide(w.reshape(-1, w.shape[-1])[:PROBE_SIZE, :PROBE_SIZE]).T
 
-    keys = jax.random.split(key) if quantizer.stochastic else (None, None)
-    packed = quantize(w, quantizer, axis, key=keys[0])
-    decoded = dequantize(packed)
+def clips(scaled: Array, format: Format) -> Array:
+    """Which magnitudes, already over their scales, lie beyond the largest element."""
     # A computed tensor scale is rounded, which can put the maximum a hair beyond the limit.
-    limit = quantizer.format.element.max * (1 + 2**-22 * quantizer.format.tensor_scale)
-    sums = [
-        w.size,
-        packed.nbytes,
-        jnp.square(wide(w)).sum(),
-        jnp.square(wide(decoded) - wide(w)).sum(),
-        (scaled_magnitude(w, quantizer, packed.axis) > limit).sum(),
-        ((wide(decoded) == 0) & (wide(w) != 0)).sum(),
-    ]
-    if x is None:
-        return sums
-    exact, rounded = product(x, w), dequantize(quantize(x, quantizer, key=keys[1]))
-    return [*sums, jnp.square(exact).sum(), jnp.square(product(rounded, decoded) - exact).sum()]
+    return scaled > format.element.max * (1 + 2**-22 * format.tensor_scale)
+
+
+@np.errstate(invalid="ignore")
+def wide(x: ArrayLike) -> np.ndarray:
+    """`x` in float64, where no square of a float32 overflows or is flushed."""
+    return np.asarray(x, np.float64)
+
+
+@np.errstate(invalid="ignore")
+def rounding_error(x: np.ndarray, decoded: np.ndarray, clipped: np.ndarray) -> QuantizationError:
+    """The sums over float64 values and what they decode to, other than their storage."""
+    return QuantizationError(
+        values=float(x.size),
+        signal=_energy(x),
+        noise=_energy(decoded - x),
+        clipped_values=float(np.count_nonzero(clipped)),
+        flushed_values=float(np.count_nonzero((decoded == 0) & (x != 0))),
+    )
+
+
+@np.errstate(invalid="ignore")
+def product_error(exact: np.ndarray, approximate: np.ndarray) -> QuantizationError:
+    """The sums over a float64 product, and the same with both sides quantised."""
+    noise = _energy(approximate - exact)
+    return QuantizationError(product_signal=_energy(exact), product_noise=noise)
+
+
+@np.errstate(invalid="ignore")
+def dots(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """`x @ w.T` for a few rows `x`, in parts too small to wake BLAS's threads, which then spin."""
+    step = max(SERIAL_PRODUCTS // max(x.size, 1), 1)
+    return np.hstack([x @ w[i : i + step].T for i in range(0, max(len(w), 1), step)])
+
+
+def _energy(x: np.ndarray) -> float:
+    return float(np.einsum("i,i", x.ravel(), x.ravel()))  # BLAS would wake its threads for this.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from mxjax._hardware.model import Model
 from mxjax._hardware.operand import Operand
 from mxjax._measures.tensors import ratio
 from mxjax._table import Table, column
+from mxjax.formats import Format
 from mxjax.formats.floats import wide_types
 from mxjax.ops import units
 from mxjax.ops.array import MXArray
@@ -70,26 +71,31 @@ def hardware_errors(
     few = a.size * b.shape[-1] <= FEW_PRODUCTS
     product = _unoptimised_matmul if few else scaled_matmul
     rounded = np.asarray(product(a, b, hardware="ideal"))
+    exact = np.asarray(x, float) @ np.asarray(w, float)
+    return Table(
+        hardware_error(model, a.format, np.asarray(product(a, b, hardware=model)), rounded, exact)
+        for model in (as_model(model, "hardware_errors") for model in models)
+    )
+
+
+def hardware_error(
+    model: Model, format: Format, found: np.ndarray, rounded: np.ndarray, exact: np.ndarray
+) -> HardwareError:
+    """From a product by `model`, the same in ideal arithmetic, and the unquantised one."""
     ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
-    size = _rms(ideal)
-    quantization = _rms(ideal - np.asarray(x, float) @ np.asarray(w, float))
-
-    def compare(model: Model) -> HardwareError:
-        error = np.asarray(product(a, b, hardware=model), float) - ideal
-        median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
-        return HardwareError(
-            model.name,
-            model.evidence,
-            a.format.name,
-            float(np.mean(error != 0)),
-            median,
-            p99,
-            ratio(float(error.mean()), size),
-            ratio(0 - float(np.mean(error * ideal)), size**2),
-            ratio(_rms(error), quantization),
-        )
-
-    return Table(compare(as_model(model, "hardware_errors")) for model in models)
+    error, size = found.astype(float) - ideal, _rms(ideal)
+    median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
+    return HardwareError(
+        model.name,
+        model.evidence,
+        format.name,
+        float(np.mean(error != 0)),
+        median,
+        p99,
+        ratio(float(error.mean()), size),
+        ratio(0 - float(np.mean(error * ideal)), size**2),
+        ratio(_rms(error), _rms(ideal - exact)),
+    )
 
 
 def _rms(x: np.ndarray) -> float:

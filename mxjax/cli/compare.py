@@ -9,19 +9,18 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import jax.numpy as jnp
 import numpy as np
 import typer
 
 from mxjax import checkpoint, hardware
-from mxjax._measures import tensors, units
+from mxjax._measures import host, sweep, tensors, units
+from mxjax._measures.windows import Unusable
 from mxjax._table import by_reason, columns
 from mxjax.cli.output import fail, print_table, progress, reporting_errors
 from mxjax.formats import FORMATS, Format, as_format
-from mxjax.ops.array import MXArray
-from mxjax.ops.quantize import dequantize
 
 DEVICE_ROWS = 512
+THREADS = 2
 
 FORMAT_COLUMNS = {
     "format": ("format", ""),
@@ -49,22 +48,23 @@ def compare(
     axis: Annotated[
         int, typer.Option(help="The contracted axis: -1 for PyTorch weights, 0 for Flax kernels.")
     ] = -1,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Measure the error of each format on your tensors, and of each device's arithmetic."""
+    if source is None and revision is not None:
+        fail("--revision needs a Hugging Face model. Give one as owner/name, or leave it out.")
     with reporting_errors():
         chosen = list(dict.fromkeys(map(as_format, formats or FORMATS)))
-        found = _seeded() if source is None else checkpoint.load(source)
+        found = _seeded() if source is None else checkpoint.load(source, revision=revision)
         report = _measure(found, _select(found, patterns), chosen, axis, bool(formats))
     report = {"source": source, "seeded": source is None, "axis": axis} | report
     if as_json:  # JSON has no infinity, which is the SQNR of an exact format.
         print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
     else:
         _print(report)
-
-
-class Unusable(Exception):
-    """Why a tensor is skipped."""
 
 
 def _seeded() -> dict[str, np.ndarray]:
@@ -84,52 +84,34 @@ def _select(source: Mapping[str, Any], patterns: list[str] | None) -> list[str]:
     return [name for name in source if not patterns or name in names]
 
 
-def _as_rows(tensor: Any, axis: int) -> np.ndarray:
-    """A tensor as float32 rows that run along `axis`."""
-    tensor = np.asarray(dequantize(tensor)) if isinstance(tensor, MXArray) else tensor
-    if not jnp.issubdtype(tensor.dtype, jnp.floating):
-        raise Unusable(f"not floating-point ({tensor.dtype})")
-    if tensor.itemsize == 1:
-        raise Unusable(f"already quantised ({tensor.dtype})")
-    if tensor.size == 0 or not -tensor.ndim <= axis < tensor.ndim:
-        raise Unusable(f"no values along axis {axis}")
-    with np.errstate(over="ignore"):
-        rows = np.moveaxis(tensor, axis, -1).reshape(-1, tensor.shape[axis]).astype(np.float32)
-    if not np.isfinite(rows).all():
-        raise Unusable("NaN, infinite or beyond float32")
-    return rows
-
-
 def _measure(
     source: Mapping[str, Any], names: list[str], formats: list[Format], axis: int, each_format: bool
 ) -> dict[str, Any]:
     decoded: collections.Counter[str] = collections.Counter()
     totals = [tensors.QuantizationError()] * len(formats)
     skipped, samples = {}, collections.defaultdict(list)
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One compiles while the other traces.
+    wanted = math.ceil(DEVICE_ROWS / max(len(names), 1))
+    with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+        # Compile before reading: short of memory, NumPy raises an error but the compiler aborts.
+        list(pool.map(sweep.prepare, formats))
         for name in progress(names, "Quantising"):
             try:
-                rows = _as_rows(tensor := source[name], axis)
+                found = sweep.measure(source[name], axis, formats, wanted, pool)
             except Unusable as reason:
                 skipped[name] = str(reason)
                 continue
-            if isinstance(tensor, MXArray):
-                decoded[tensor.format.name] += 1
-            errors = pool.map(
-                tensors.quantization_error, [jnp.asarray(rows)] * len(formats), formats
-            )
-            totals = [total + error for total, error in zip(totals, errors, strict=True)]
-            stride = math.ceil(len(rows) / math.ceil(DEVICE_ROWS / len(names)))
-            sample = rows[::stride, : tensors.PROBE_SIZE]
-            samples[sample.shape[1]].append(sample.copy())
+            if found.stored_as:
+                decoded[found.stored_as.name] += 1
+            totals = [total + error for total, error in zip(totals, found.errors, strict=True)]
+            samples[found.sample.shape[1]].append(found.sample)
         if not samples:
             reasons = "; ".join(sorted(set(skipped.values()))) or "the source is empty"
             fail(f"No tensor can be quantised: {reasons}. Give finite floating-point tensors.")
 
-        w = max(map(np.vstack, samples.values()), key=np.size).T
-        x = tensors.activations(len(w))
+        w = np.vstack(max(samples.values(), key=lambda parts: sum(map(np.size, parts))))
+        x = tensors.activations(w.shape[1])
         jobs = [
-            pool.submit(units.hardware_errors, x, w, format, models)
+            pool.submit(host.hardware_errors, x, w, format, models)
             for format, models in _pair_devices(formats, each_format).items()
         ]
         devices = [error for job in progress(jobs, "Multiplying") for error in job.result()]
@@ -142,7 +124,7 @@ def _measure(
             {key: getattr(total, key, format.name) for key in FORMAT_COLUMNS}
             for format, total in zip(formats, totals, strict=True)
         ],
-        "device_matmul": [len(x), *w.shape],
+        "device_matmul": [*x.shape, len(w)],
         "devices": [dataclasses.asdict(error) for error in devices],
     }
 

@@ -1,6 +1,7 @@
 """Tables, progress and errors on the terminal."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -12,21 +13,28 @@ import typer
 from mxjax._table import Columns, markdown
 
 T = TypeVar("T")
+# How XLA and Python's threads say so, in a RuntimeError.
+NO_MEMORY = "RESOURCE_EXHAUSTED|Out of memory|allocate memory|can't start new thread"
 
 
 def fail(message: object) -> NoReturn:
     """Ends the command with one line on standard error."""
-    print(f"mxjax: {message}", file=sys.stderr)
+    print("mxjax:", *str(message).splitlines(), file=sys.stderr)
     raise typer.Exit(1)
 
 
 @contextlib.contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Turns bad input and file errors into `fail`."""
+    """Turns bad input, file errors and a lack of memory into `fail`."""
     try:
         yield
     except (ValueError, OSError) as error:
         fail(error)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search(NO_MEMORY, str(error)):
+            raise
+        detail = f" ({error})" if str(error) else ""
+        fail(f"Out of memory{detail}. Free some, or raise this process's limit.")
 
 
 @contextlib.contextmanager
