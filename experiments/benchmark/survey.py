@@ -1,4 +1,7 @@
-"""Everything public, against a copy or against float32, to show where the worst gaps are."""
+"""Everything public, against a copy or against float32, to show where the worst gaps are.
+
+`python -m experiments.benchmark.survey [seeded] [shapes] [large]` times `mxjax compare` alone.
+"""
 
 import functools
 import subprocess
@@ -6,18 +9,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
+from safetensors.numpy import save_file
 
 import mxjax as mx
 from experiments.benchmark.contestants import normal
 from mxjax import analysis
 from mxjax import linen as mxlinen
 from mxjax import nnx as mxnn
-from mxjax.cli.output import progress
+from mxjax.cli.output import print_table, progress
 
 Row = dict[str, Any]
 SQUARE = (1024, 1024)
@@ -38,6 +44,14 @@ QUANTIZERS = [
     *(mx.Quantizer("mxfp4", rule) for rule in ("quest", "search")),
     *(mx.Quantizer("nvfp4", rule) for rule in ("four_over_six", "ms_eden", "search")),
 ]
+# A child's own `ru_maxrss` starts from its parent's, so the peak is read from Linux's VmHWM.
+MEASURED_COMMAND = """
+import re, sys, time
+from mxjax.cli import app
+assert not app(standalone_mode=False)
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(time.process_time(), int(peak) * 1024 / 1e6, file=sys.stderr)
+"""
 
 
 def _seconds(run: Callable[[], Any]) -> float:
@@ -171,3 +185,45 @@ def commands() -> list[Row]:
         run = functools.partial(function, model, x, loss=lambda y: jnp.square(y).mean())
         seconds[f"{function.__name__} of a Linear, 1024²"] = _seconds(run)  # type: ignore[arg-type]
     return [{"work": work, "seconds": f"{value:.2f}"} for work, value in seconds.items()]
+
+
+def _compare(*arguments: str) -> Row:
+    """Times `mxjax compare` in a process of its own."""
+    command = [sys.executable, "-c", MEASURED_COMMAND, "compare", *arguments]
+    start = time.perf_counter()
+    result = subprocess.run(command, check=True, capture_output=True, text=True)
+    seconds, (cpu, peak) = time.perf_counter() - start, map(float, result.stderr.split()[-2:])
+    return {"seconds": f"{seconds:.1f}", "CPU seconds": f"{cpu:.1f}", "peak MB": f"{peak:.0f}"}
+
+
+def comparisons(*cases: str) -> list[Row]:
+    """`mxjax compare` on the `"seeded"` tensors, on many `"shapes"` and on a `"large"` tensor."""
+    known = ("seeded", "shapes", "large")
+    if unknown := set(cases) - set(known):
+        raise SystemExit(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
+    runs: dict[str, list[str]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def saved(name: str, tensors: dict[str, np.ndarray]) -> str:
+            save_file(tensors, path := Path(folder, f"{name}.safetensors"))
+            return str(path)
+
+        rng, cases = np.random.default_rng(0), cases or known
+        if "seeded" in cases:
+            runs["no argument"] = []
+        if "shapes" in cases:
+            small = {f"t{i}": rng.standard_normal((8 + i, 33 + i), np.float32) for i in range(120)}
+            runs["one small tensor"] = [saved("one", {"t": small["t60"]})]
+            runs["120 small tensors of as many shapes"] = [saved("many", small)]
+        if "large" in cases:
+            w = np.empty((50_000, 4096), jnp.bfloat16)
+            for band in np.split(w, 50):
+                band[...] = rng.standard_normal(band.shape, np.float32)
+            path = saved("large", {"w": w})
+            runs |= {f"50,000x4,096 bfloat16, axis {i}": [path, f"--axis={i}"] for i in (-1, 0)}
+        return [{"compare": name} | _compare(*runs[name]) for name in progress([*runs], "Timing")]
+
+
+if __name__ == "__main__":
+    table = comparisons(*sys.argv[1:])
+    print_table(table, {key: (key, "") for key in table[0]})
