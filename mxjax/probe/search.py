@@ -151,7 +151,7 @@ def _attempt(
     def cost(point: Point) -> float:
         return weights @ misses(point)
 
-    best, stuck, left = point, 0, set()
+    best, stuck, left, regrouped = point, 0, set(), False
     while cost(best) and stuck < PATIENCE:
         before = cost(point)
         for key, values in ranges.items():
@@ -170,13 +170,24 @@ def _attempt(
         # In sixteenths, sums are exact, and every machine takes the same course.
         weights = np.round(16 * weights**0.8 * np.where(misses(point), 2, 1)) / 16
         left.add(misses(point).tobytes())
-        if stuck > 1:
+        if stuck == PATIENCE // 2 and not regrouped:
+            regrouped = True
+            point = min(_regroupings(ranges, best), key=lambda p: misses(p).sum(), default=point)
+            left.add(misses(point).tobytes())
+        elif stuck > 1:
             for _ in range(GUESSES):
                 misses(_guess(ranges, best, rng))
             new = (other for other, missed in tried.values() if missed.tobytes() not in left)
             point = min(new, key=cost, default=point)
             left.add(misses(point).tobytes())
     return int(misses(best).sum()), best
+
+
+def _regroupings(ranges: Ranges, point: Point) -> Iterator[Point]:
+    """Every way to group a step, with every likely cut. Neither change may help alone."""
+    for structure, bits, cut in itertools.product(ranges["structure"], range(6, 29), CUTS):
+        if structure[0] == point["structure"][0]:
+            yield point | {"structure": structure, "group_bits": bits, "group_rounding": cut}
 
 
 def _distinct(line: list[Point], misses: Callable[[Point], np.ndarray]) -> Iterator[Point]:
