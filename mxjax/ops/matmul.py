@@ -40,6 +40,7 @@ class Floats:
     key: Array | None
     quantizer: Quantizer | None = dataclasses.field(metadata={"static": True})
     axis: int = dataclasses.field(metadata={"static": True})
+    tensor_scale: Array | None = None  # In place of the one that `x` would get.
 
 
 Operand = MXArray | Floats
@@ -144,7 +145,8 @@ def _parts(operand: Operand, platform: str | None) -> Parts | Array:
         return unpack(operand)
     if operand.quantizer is None:
         return operand.x
-    return encode(operand.x, operand.key, None, operand.quantizer, operand.axis, platform)
+    x, given = operand.x, operand.tensor_scale
+    return encode(x, operand.key, given, operand.quantizer, operand.axis, platform)
 
 
 def _product(
@@ -222,14 +224,16 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
             return x.x.astype(jnp.float32)
         # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
         source = x.x if x.quantizer.only_shifts else x.x.astype(jnp.float32)
-        return fake_quantize(source, x.quantizer, x.axis, key=x.key).astype(jnp.float32)
+        rounded = fake_quantize(source, x.quantizer, x.axis, key=x.key, tensor_scale=x.tensor_scale)
+        return rounded.astype(jnp.float32)
 
     def change(x: Operand, dot: Any) -> Array | None:
         if not jax.tree.leaves(dot):
             return None
         if isinstance(x, MXArray):
             return dequantize_tangent([x], [dot], jnp.float32)
-        return masked(dot.x, gradient_mask(x.x, x.quantizer, x.axis)).astype(jnp.float32)
+        mask = gradient_mask(x.x, x.quantizer, x.axis, x.tensor_scale)
+        return masked(dot.x, mask).astype(jnp.float32)
 
     def times(x: Array, y: Array) -> Array:
         x, y = (x if a.axis == -1 else x.mT), (y if b.axis == -2 else y.mT)

@@ -1,6 +1,7 @@
 """The primitives that quantise and dequantise, and their public functions."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from mxjax.ops.noise import Seeds, checked_key, checked_seeds
 from mxjax.ops.parts import decode, encode, measure
 from mxjax.ops.primitive import Primitive
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax.ops.scale_rules import common_tensor_scale
 
 FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
@@ -131,6 +133,11 @@ def _checked(
     return (x, source, checked_tensor_scale(given, blocks)), {"quantizer": quantizer, "axis": axis}
 
 
+def shared_tensor_scale(tensors: Sequence[Array], quantizers: tuple[Quantizer, ...]) -> Array:
+    """The tensor scale of the tensors' concatenation: the largest, if the quantisers differ."""
+    return _tensor_scale_p([checked_floats(x) for x in tensors], quantizers=quantizers)[0]
+
+
 def scaled_magnitude(
     x: Array, quantizer: Quantizer, axis: int, given: Array | None = None
 ) -> Array:
@@ -177,4 +184,5 @@ fake_quantize_p = Primitive(
     _fake_quantize_tangent,
 )
 dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent)
+_tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale)
 _scaled_magnitude_p = Primitive("mx_scaled_magnitude", _scaled_magnitude)

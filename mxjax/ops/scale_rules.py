@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax.formats import Element, floats
+from mxjax.formats import Element, codes, floats
 from mxjax.formats.floats import INF, MAGNITUDE, MAX_FINITE, MIN_NORMAL, bits_of, from_bits, to_bits
 from mxjax.formats.fusion import keep_shape, materialize
 from mxjax.formats.packing import join_axes, split_axis
@@ -65,6 +65,19 @@ def choose_scales(
     assert format.scale.nan_code is not None
     block = jnp.where(largest < INF, best, format.scale.nan_code)
     return scales._replace(block=materialize(block))
+
+
+def common_tensor_scale(
+    tensors: Sequence[Array], quantizers: Sequence[Quantizer], platform: str | None
+) -> Array:
+    """The largest tensor scale that any of the quantisers would choose for all of the values."""
+    tops = []
+    for x in tensors:
+        magnitudes = codes.widen(x) & MAGNITUDE
+        tops.append(jnp.where(magnitudes < INF, magnitudes, 0).max(initial=0))
+    top = functools.reduce(jnp.maximum, tops)
+    scales = (to_bits(_tensor_scale(top, quantizer)) for quantizer in quantizers)
+    return materialize(from_bits(functools.reduce(jnp.maximum, scales)))
 
 
 def _threshold(rule: str, element: Element) -> int:

@@ -45,17 +45,36 @@ class Frozen:
         return dataclasses.replace(self, shape=shape)
 
 
-def freeze(w: Array, contracted: Axes, batch: Axes, forward: Matmul) -> MXArray:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """Weights that a forward matmul with no transform quantises under a given tensor scale."""
+
+    values: Array
+    tensor_scale: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+
+def freeze(
+    w: Array, contracted: Axes, batch: Axes, forward: Matmul, tensor_scale: Array | None = None
+) -> MXArray:
     """Weights as the forward matmul quantises them, for `Frozen.matrices`."""
     assert forward.rhs is not None
     w = as_matrices(w, contracted, batch, -2)
     w = w if forward.transform is None else forward.transform(w, -2)
-    return quantize(w, forward.rhs, -2)
+    return quantize(w, forward.rhs, -2, tensor_scale=tensor_scale)
 
 
 def dot_general(
     lhs: ArrayLike | MXArray,
-    rhs: ArrayLike | MXArray | Frozen,
+    rhs: ArrayLike | MXArray | Frozen | Scaled,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -93,14 +112,16 @@ def dot_general(
 def contract(
     product: Callable[[Any, Any, Array | None, Recipe], Array],
     lhs: ArrayLike | MXArray,
-    rhs: ArrayLike | MXArray | Frozen,
+    rhs: ArrayLike | MXArray | Frozen | Scaled,
     dimension_numbers: lax.DotDimensionNumbers,
     dtype: DTypeLike | None,
     recipe: Recipe,
     key: Array | None,
 ) -> Array:
     """A `dot_general` from a `product` of matrices `[..., M, K]` and `[..., K, N]`."""
-    x, w = (t if isinstance(t, MXArray | Frozen) else checked_floats(t) for t in (lhs, rhs))
+    x, w = (
+        t if isinstance(t, MXArray | Frozen | Scaled) else checked_floats(t) for t in (lhs, rhs)
+    )
     if checked_recipe(recipe).forward.transform and MXArray in (type(x), type(w)):
         raise ValueError(
             "This recipe transforms its forward operands before it quantises them, so it cannot "
@@ -154,6 +175,8 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
                 f"one is over {contracted}. Exclude the layer from freezing."
             )
         return x.matrices
+    if isinstance(x, Scaled):
+        return Scaled(as_matrices(x.values, contracted, batch, axis), x.tensor_scale)
     free = tuple(i for i in range(x.ndim) if i not in batch + contracted)
     pair = (free, contracted) if axis == -1 else (contracted, free)
 
@@ -184,7 +207,7 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
     return MXArray(data, scales, scale, x.format, axis, math.prod(x.shape[i] for i in contracted))
 
 
-def linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
+def linear(x: Tensor, w: Tensor | Scaled, key: Array | None, recipe: Recipe) -> Array:
     """The product of matrices under `recipe`. A packed operand is taken to be transformed."""
     return _linear(*transformed(recipe.forward, (x, w), (-1, -2), key, 0), key, recipe)
 
@@ -201,11 +224,12 @@ def transformed(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) 
 
 
 def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Operand]:
-    def operand(x: Tensor, quantizer: Quantizer | None, axis: int, index: int) -> Operand:
+    def operand(x: Tensor | Scaled, quantizer: Quantizer | None, axis: int, index: int) -> Operand:
         if isinstance(x, MXArray):
             return x
         stochastic = quantizer is not None and quantizer.stochastic
-        return Floats(x, subkey(key, index) if stochastic else None, quantizer, axis)
+        values, given = (x.values, x.tensor_scale) if isinstance(x, Scaled) else (x, None)
+        return Floats(values, subkey(key, index) if stochastic else None, quantizer, axis, given)
 
     return list(map(operand, tensors, (config.lhs, config.rhs), axes, (first, first + 1)))
 
@@ -223,13 +247,22 @@ class _Saved:
 
     source: Tensor
     mask: Array | None
+    tensor_scale: Array | None  # If it was given.
     dtype: Any = dataclasses.field(metadata=_STATIC)  # None for a frozen operand.
 
     def floats(self) -> Array:
         return dequantize(self.source) if isinstance(self.source, MXArray) else self.source
 
-    def cotangent(self, product: Array) -> Array:
-        return masked(product, self.mask).astype(self.dtype)
+    def for_dgrad(self, recipe: Recipe) -> Array | Scaled:
+        """Weights that dgrad quantises as the forward matmul did keep their given tensor scale."""
+        again = (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
+        if again and self.tensor_scale is not None:
+            return Scaled(self.floats(), self.tensor_scale)
+        return self.floats()
+
+    def cotangent(self, product: Array) -> Array | Scaled:
+        dx = masked(product, self.mask).astype(self.dtype)
+        return dx if self.tensor_scale is None else Scaled(dx, jnp.zeros_like(self.tensor_scale))
 
 
 @jax.custom_jvp
@@ -247,13 +280,13 @@ def _(primals: Any, tangents: Any) -> Any:
 
 def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
     if isinstance(operand, MXArray):
-        return operand, _Saved(operand, None, None)
-    x, quantizer = operand.x, operand.quantizer
-    mask = gradient_mask(x, quantizer, operand.axis)
+        return operand, _Saved(operand, None, None, None)
+    x, quantizer, axis, given = operand.x, operand.quantizer, operand.axis, operand.tensor_scale
+    mask = gradient_mask(x, quantizer, axis, given)
     if quantizer is None or recipe.backward_from == "original":
-        return operand, _Saved(x, mask, x.dtype)
-    packed = quantize(_first_order_only(x), quantizer, operand.axis, key=operand.key)
-    return packed, _Saved(packed, mask, x.dtype)
+        return operand, _Saved(x, mask, given, x.dtype)
+    packed = quantize(_first_order_only(x), quantizer, axis, key=operand.key, tensor_scale=given)
+    return packed, _Saved(packed, mask, given, x.dtype)
 
 
 def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> tuple[Array, Any]:
@@ -266,13 +299,16 @@ def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, An
     # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
     (x, w, key), dy = lax.optimization_barrier((residuals, dy))
 
-    def product(config: Matmul, tensors: tuple[Array, Array], axis: int, first: int) -> Array:
+    def product(config: Matmul, tensors: tuple[Array, Any], axis: int, first: int) -> Array:
         rotated = transformed(config, tensors, (axis, axis), key, first)
         a, b = _operands(config, rotated, (axis, axis), key, first)
         return matmul(a, b, hardware=config.hardware)
 
-    dx = None if x.dtype is None else x.cotangent(product(recipe.dgrad, (dy, w.floats()), -1, 3))
-    dw = None if w.dtype is None else w.cotangent(product(recipe.wgrad, (x.floats(), dy), -2, 6))
+    dx = dw = None
+    if x.dtype is not None:
+        dx = x.cotangent(product(recipe.dgrad, (dy, w.for_dgrad(recipe)), -1, 3))
+    if w.dtype is not None:
+        dw = w.cotangent(product(recipe.wgrad, (x.floats(), dy), -2, 6))
     return dx, dw, None
 
 
