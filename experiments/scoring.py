@@ -18,7 +18,8 @@ BATCH = 2
 def cast(model: llama.Llama, weights: Any, activations: Any, hardware: Any = None) -> llama.Llama:
     """A copy with its linear layers quantised. No token sees a later one through a tensor scale."""
     copy = nnx.clone(model)
-    mxnn.convert(copy, mx.recipes.qat(weights, activations, hardware=hardware).per_token())
+    recipe = mx.recipes.qat(weights, activations, hardware=hardware).per_token()
+    mxnn.convert(copy, recipe, share_scales=False)  # The formats are compared layer by layer.
     return copy
 
 

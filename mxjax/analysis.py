@@ -27,9 +27,10 @@ from mxjax._measures.tensors import (
 )
 from mxjax._measures.units import dot_stages, hardware_errors
 from mxjax._table import Table, column
-from mxjax.nnx import revert
 from mxjax.nnx.hooks import Hook, converted, hook_name
-from mxjax.training.dot import as_matrices, linear, transformed
+from mxjax.nnx.sharing import succeed
+from mxjax.nnx.surgery import unfrozen
+from mxjax.training.dot import Scaled, as_matrices, linear, transformed
 from mxjax.training.recipe import Recipe
 
 __all__ = [
@@ -86,13 +87,24 @@ class Sensitivity:
     loss_increase: float | None = column("loss increase", "+.2e")
 
 
+class _Replaced(Hook):
+    """A hook that calls what `replacement` makes of it. It keeps its place among its siblings."""
+
+    def __init__(self, hook: Hook, replacement: Callable[[Hook], Any]) -> None:
+        super().__init__(hook.plain, hook.through, hook.recipe, None)
+        self.share, self.replacement = hook.share, replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        return self.replacement(self)(*args, **kwargs)
+
+
 def _rehooked(model: nnx.Module, replacement: Callable[[int, str, Hook], Any]) -> Any:
-    """An unquantised copy, with a plain function in place of each hook."""
+    """A copy with a plain function in place of each hook."""
     copy: Any = nnx.clone(model)
-    layers = converted(copy)
-    revert(copy)
-    for index, (path, layer, hook) in enumerate(layers):
-        setattr(layer, hook_name(layer) or "", nnx.static(replacement(index, path, hook)))
+    for index, (path, layer, hook) in enumerate(unfrozen(copy)):
+        replaced = _Replaced(hook, functools.partial(replacement, index, path))
+        setattr(layer, hook_name(layer) or "", replaced)
+        succeed(layer, hook)
     return copy
 
 
@@ -119,7 +131,10 @@ def layer_errors(
     def recorder(_: int, path: str, hook: Hook) -> Any:
         def dot(x: Array, w: Array, dimensions: Any, **options: Any) -> Array:
             (left, right), (x_batch, w_batch) = ([*map(tuple, pair)] for pair in dimensions)
-            a, b = as_matrices(x, left, x_batch, -1), as_matrices(w, right, w_batch, -2)
+            a, b = (
+                as_matrices(x, left, x_batch, -1),
+                as_matrices(hook.scaled(w), right, w_batch, -2),
+            )
             jax.debug.callback(calls[path].append, (a, b))
             y = lax.dot_general(x, w, dimensions, **options)
             matrices = y.reshape(*a.shape[:-1], b.shape[-1])
@@ -146,7 +161,8 @@ def _measure(
 ) -> dict[str, QuantizationError]:
     errors: dict[str, QuantizationError] = collections.defaultdict(QuantizationError)
     key, forward = jax.random.key(seed), recipe.forward
-    for x, w in calls:
+    for x, weights in calls:
+        w = weights.values if isinstance(weights, Scaled) else weights
         rotated = transformed(forward, (x, w), (-1, -2), key, 0)
         named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
         for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):
@@ -154,7 +170,8 @@ def _measure(
                 errors[name] += value_error(tensor, quantizer, axis, key)
         exact = np.asarray(x, float) @ np.asarray(w, float)
         if forward.lhs or forward.rhs:
-            noise = np.asarray(linear(jnp.asarray(x), jnp.asarray(w), key, recipe), float) - exact
+            y = linear(jnp.asarray(x), jax.tree.map(jnp.asarray, weights), key, recipe)
+            noise = np.asarray(y, float) - exact
             errors["outputs"] += QuantizationError(signal=_energy(exact), noise=_energy(noise))
     for dy in gradients:
         if recipe.dgrad.lhs is not None:

@@ -1,17 +1,17 @@
 """Where each Flax layer lets its matmul be replaced, and what replaces it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from mxjax.nnx.streams import draw
 from mxjax.ops.array import MXArray
 from mxjax.training.conv import conv_through, grouped
-from mxjax.training.dot import Axes, Dot, dot_general
+from mxjax.training.dot import Axes, Dot, Scaled, dot_general
 from mxjax.training.einsum import einsum_through, shared_names
 from mxjax.training.recipe import Recipe
 from mxjax.training.transform import attend
@@ -102,6 +102,12 @@ def hook_name(layer: Any) -> str | None:
     return (kind := kind_of(layer)) and kind.attribute
 
 
+def is_frozen(layer: Any) -> bool:
+    """Whether a layer's weights are packed."""
+    kernel = getattr(layer, "kernel", None)
+    return isinstance(kernel, nnx.Variable) and isinstance(kernel.get_value(), MXArray)
+
+
 def stack_shape(layer: Any) -> tuple[int, ...]:
     """The leading axes of layers that `nnx.vmap` has stacked."""
     if (kind := kind_of(layer)) is None:
@@ -114,12 +120,16 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
 
 
 class Hook(nnx.Module):
-    """Stands in for a layer's `plain` function. It owns a stochastic recipe's random stream."""
+    """Stands in for a layer's `plain` function. It owns a stochastic recipe's random stream.
+
+    If its weights share a tensor scale, `share` gives that scale from the hook and the weights.
+    """
 
     def __init__(
         self, plain: Any, through: Any, recipe: Recipe, rounding: nnx.RngStream | None
     ) -> None:
         self.plain, self.through, self.recipe, self.rounding = plain, through, recipe, rounding
+        self.share: Callable[..., Array] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         key = None
@@ -134,8 +144,18 @@ class Hook(nnx.Module):
             return self.unquantised(*args, **kwargs)
         if self.through is None:
             return attend(self.plain, self.recipe, rounding_key, *args, **kwargs)
-        dot = functools.partial(dot_general, recipe=self.recipe, key=rounding_key)
+
+        def dot(x: Any, w: Any, *rest: Any, **options: Any) -> Array:
+            w = self.scaled(w)
+            return dot_general(x, w, *rest, **options, recipe=self.recipe, key=rounding_key)
+
         return self.through(dot, *args, **kwargs)
+
+    def scaled(self, weights: Any) -> Any:
+        """The weights, with the tensor scale of their group if they have one and are floats."""
+        if self.share is None or not isinstance(weights, Array | np.ndarray):
+            return weights
+        return Scaled(jnp.asarray(weights), self.share(self, weights))
 
     def unquantised(self, *args: Any, **kwargs: Any) -> Array:
         """The call as Flax makes it."""
@@ -158,9 +178,13 @@ def hook_of(layer: Any) -> Hook | None:
     return hook if isinstance(hook, Hook) else None
 
 
-def converted(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
+def hooked(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
     """The path, the layer and the hook of each converted layer."""
-    found = [(path, m, hook) for path, m in modules(model) if (hook := hook_of(m)) is not None]
-    if not found:
+    return [(path, m, hook) for path, m in modules(model) if (hook := hook_of(m)) is not None]
+
+
+def converted(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
+    """`hooked`, for a model that must have such a layer."""
+    if not (found := hooked(model)):
         raise ValueError("No layer of this model has a recipe. Call mxjax.nnx.convert first.")
     return found

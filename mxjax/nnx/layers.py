@@ -11,12 +11,13 @@ from mxjax.training.recipe import Recipe, checked_recipe
 class _WithRecipe(nnx.Module):
     def __init__(self, *args: Any, recipe: Recipe, rngs: nnx.Rngs, **kwargs: Any) -> None:
         attention = isinstance(self, MultiHeadAttention) and kwargs.pop("attention", False)
+        share = not isinstance(self, MultiHeadAttention) or kwargs.pop("share_scales", True)
         for name, value in kwargs.items():
             hook = "dot_general" in name or name in ("einsum_op", "conv_general_dilated")
             if hook and value is not None:
                 raise TypeError(f"The recipe decides this layer's matmul. Leave {name} out.")
         super().__init__(*args, rngs=rngs, **kwargs)  # type: ignore[call-arg]
-        install(self, checked_recipe(recipe), (), attention, rngs, initialising=True)
+        install(self, checked_recipe(recipe), (), attention, rngs, initialising=True, share=share)
 
 
 class Linear(_WithRecipe, nnx.Linear):
@@ -24,6 +25,7 @@ class Linear(_WithRecipe, nnx.Linear):
 
     A stochastic recipe draws a new key for each call, from a stream that is seeded by
     `rngs.rounding` if there is one. Like dropout, it needs `nnx.jit` rather than `jax.jit`.
+    For siblings that a server fuses to share a tensor scale, call `convert(parent, {})`.
 
     Examples:
         >>> import jax, mxjax as mx
@@ -49,5 +51,6 @@ class MultiHeadAttention(_WithRecipe, nnx.MultiHeadAttention):
     """`flax.nnx.MultiHeadAttention` with a `recipe` for its four projections.
 
     With `attention=True` its own two matmuls follow the recipe too, and no forward scale is shared
-    between tokens.
+    between tokens. The weights of `query`, `key` and `value` share their tensor scale, if they have
+    one, unless `share_scales=False`.
     """

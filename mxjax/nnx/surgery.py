@@ -10,8 +10,17 @@ from flax import nnx
 from jax import Array
 
 from mxjax._table import markdown
-from mxjax.nnx.freezing import is_frozen
-from mxjax.nnx.hooks import Hook, converted, hook_name, hook_of, kind_of, modules, stack_shape
+from mxjax.nnx.hooks import (
+    Hook,
+    converted,
+    hook_name,
+    hook_of,
+    is_frozen,
+    kind_of,
+    modules,
+    stack_shape,
+)
+from mxjax.nnx.sharing import link, succeed
 from mxjax.nnx.streams import new_stream, source_key
 from mxjax.training.patterns import Patterns, Recipes, assign
 from mxjax.training.recipe import Recipe
@@ -48,6 +57,7 @@ def convert(
     *,
     exclude: Patterns = (),
     attention: bool = False,
+    share_scales: bool = True,
     rngs: nnx.Rngs | None = None,
 ) -> Report:
     """Makes a model's `Linear`, `LinearGeneral`, `Einsum` and `Conv` layers follow a recipe.
@@ -62,6 +72,9 @@ def convert(
         exclude: Patterns of layers to leave as they are.
         attention: Whether to quantise the two matmuls within each `MultiHeadAttention` too. No
             forward scale in any converted layer is then shared between tokens.
+        share_scales: Whether sibling layers that a server fuses, such as `q_proj`, `k_proj` and
+            `v_proj`, quantise their weights under one tensor scale. It applies to every layer
+            that has a recipe, so `convert(model, {})` only links layers that were built with one.
         rngs: Seeds the streams that a stochastic recipe needs, from `rngs.rounding` if it exists.
 
     Examples:
@@ -72,7 +85,7 @@ def convert(
         |----------|--------------------|---------------|---------------|
         | layers.0 | mxfp8_e4m3 x mxfp4 | float x float | float x float |
     """
-    return install(model, recipe, exclude, attention, rngs, initialising=False)
+    return install(model, recipe, exclude, attention, rngs, initialising=False, share=share_scales)
 
 
 def install(
@@ -83,6 +96,7 @@ def install(
     rngs: nnx.Rngs | None,
     *,
     initialising: bool,
+    share: bool,
 ) -> Report:
     """`convert`. It changes nothing unless it can change everything."""
     everything = dict(modules(model))
@@ -115,19 +129,29 @@ def install(
         for i, (path, recipe) in enumerate(chosen.items())
     ]
     for path, hook in zip(chosen, hooks, strict=True):
-        setattr(layers[path], hook_name(layers[path]) or "", nnx.data(hook))
+        old = hook_of(layer := layers[path])
+        setattr(layer, hook_name(layer) or "", nnx.data(hook))
+        if old is not None:
+            succeed(layer, old)
+    link(model, share=share)
     return Report(chosen, skipped)
 
 
-def revert(model: nnx.Module) -> None:
-    """Undoes `convert`, in place."""
+def unfrozen(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
+    """The converted layers, if none of them is frozen."""
     layers = converted(model)
     for path, layer, _ in layers:
         if is_frozen(layer):
             raise _frozen(path)
-    for _, layer, hook in layers:
+    return layers
+
+
+def revert(model: nnx.Module) -> None:
+    """Undoes `convert`, in place."""
+    for _, layer, hook in unfrozen(model):
         static = not isinstance(hook.plain, nnx.Module)
         setattr(layer, hook_name(layer) or "", nnx.static(hook.plain) if static else hook.plain)
+    link(model, share=False)
 
 
 def _obstacle(module: Any, attention: bool) -> str | None:

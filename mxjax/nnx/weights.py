@@ -1,68 +1,47 @@
-"""A model's state under the names that checkpoints use."""
+"""A model's state as the tensors of a checkpoint, and back."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from mxjax.nnx.freezing import install, pack
-from mxjax.nnx.hooks import hook_of, modules
+from mxjax.nnx.names import BASIS, Place, places, same_name
+from mxjax.nnx.placement import placed, sharding_of
+from mxjax.nnx.sharing import outgrown
 from mxjax.ops.array import MXArray
 from mxjax.ops.quantize import dequantize
 from mxjax.training.patterns import Patterns, as_patterns, matches
-from mxjax.training.recipe import Matmul
-
-
-class _Entry(NamedTuple):
-    """A variable. For a kernel that a recipe quantises, `forward` is that recipe's matmul."""
-
-    name: str
-    variable: Any
-    layer: Any
-    transposed: bool
-    forward: Matmul | None
-
-    def name_for(self, packed: bool) -> str:
-        """Transformed weights are of no use to another program, so they are named apart."""
-        transform = packed and self.forward and self.forward.transform
-        return f"{self.name}_hadamard{transform.size}" if transform else self.name
-
-
-def _entries(model: nnx.Module, prefix: str) -> Iterator[_Entry]:
-    layers = dict(modules(model))
-    for path, variable in nnx.iter_graph(model):
-        if not isinstance(variable, nnx.Variable) or isinstance(variable, nnx.RngState):
-            continue
-        *parents, key = path
-        layer = layers.get(".".join(map(str, parents)))
-        hook = hook_of(layer) if key == "kernel" else None
-        transposed = key == "kernel" and isinstance(layer, nnx.Linear)
-        usual = transposed or key in ("embedding", "scale") and isinstance(variable, nnx.Param)
-        name = prefix + ".".join(map(str, [*parents, "weight" if usual else key]))
-        forward = hook.recipe.forward if hook and hook.recipe.forward.rhs else None
-        yield _Entry(name, variable, layer, transposed, forward)
 
 
 def weights(model: nnx.Module, prefix: str = "") -> dict[str, Array | MXArray]:
-    """Every variable but the random streams, for `mxjax.checkpoint.save`.
+    """Every variable but the random streams, once, for `mxjax.checkpoint.save`.
 
     The kernel of a `Linear`, an embedding and a norm's scale are named `weight`, and the kernel is
-    `(out, in)`, as in PyTorch. A frozen weight is an `MXArray`.
+    `(out, in)`, as in PyTorch. If a module has several of those, only the first is renamed. A
+    shared variable has the name of its first path. A frozen weight is an `MXArray`, and its name
+    states any transform.
 
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
         >>> {name: x.shape for name, x in weights(layer, "fc.").items()}
         {'fc.bias': (2,), 'fc.weight': (2, 4)}
     """
-    values = ((entry, entry.variable.get_value()) for entry in _entries(model, prefix))
-    return {
-        entry.name_for(isinstance(x, MXArray)): x.mT if entry.transposed else x
-        for entry, x in values
-        if x is not None
-    }
+    tensors: dict[str, Any] = {}
+    for place, *_ in places(model, prefix):
+        for name, x in _leaves(place):
+            name = place.packed_names()[0] if place.forward and isinstance(x, MXArray) else name
+            if name in tensors:
+                raise same_name(name)
+            x = _as_tensor(x)
+            tensors[name] = x.mT if place.transposed else x
+    return tensors
 
 
 def load_weights(
@@ -70,8 +49,10 @@ def load_weights(
 ) -> None:
     """Undoes `weights`, in place. If any tensor does not fit, nothing is changed.
 
-    An `MXArray` freezes a layer whose recipe quantises its weights, and keeps its codes. For any
-    other layer it is decoded. The model may come from `nnx.eval_shape`.
+    An `MXArray` freezes a layer whose recipe quantises its weights, and keeps its codes; it must be
+    in the basis of that recipe's transform. For any other layer it is decoded. A shared variable
+    may come under any of its names. Variables keep their metadata and their sharding. The model
+    may come from `nnx.eval_shape`.
 
     Args:
         model: What to fill.
@@ -79,30 +60,114 @@ def load_weights(
         prefix: What the tensors' names start with, such as `"model."`.
         ignore: Patterns for tensors that the model has no place for. Any others are an error.
     """
-    entries = [e for e in _entries(model, prefix) if e.variable.get_value() is not None]
-    named = {e.name_for(e.name_for(True) in tensors): e for e in entries}
-    ignored = as_patterns(ignore)
-    missing = [name for name in named if name not in tensors]
-    extra = [n for n in tensors if n not in named and not any(matches(p, n) for p in ignored)]
+    names, patterns = set(tensors), as_patterns(ignore)
+    variables = places(model, prefix, names)
+    unwanted = {name for name in names if any(matches(p, name) for p in patterns)}
+    plans = [(group, _sources(group, names, unwanted)) for group in variables]
+    used = {name for _, sources in plans for _, given in sources for name in given}
+    missing = [group[0].name for group, sources in plans if not sources]
+    extra = [name for name in tensors if name not in used and name not in unwanted]
+    by_name = {place.name: place for group in variables for place in group}
+    for name in names - used:
+        place = by_name.get(BASIS.sub("", name))
+        if place and name != place.name and (place.name in missing or name not in unwanted):
+            raise _other_basis(name, place)
     if missing or extra:
         raise ValueError(
             f"{len(missing)} of the model's variables have no tensor ({missing[:3]}), and "
             f"{len(extra)} tensors have no variable ({extra[:3]}). Check prefix and the recipes, "
             "or ignore the tensors that are not needed."
         )
-    values = [_fitted(entry, tensors[name]) for name, entry in named.items()]
-    for entry, value in zip(named.values(), values, strict=True):
-        if isinstance(value, MXArray):
-            install(entry.layer, value)
+    for change in [c for group, sources in plans for c in _changes(group, sources, tensors)]:
+        change()
+    if clipped := outgrown(model):
+        warnings.warn(
+            f"The weights of {clipped[:3]} saturate under the tensor scale of a frozen sibling. If "
+            "they were trained with scales of their own, convert with share_scales=False.",
+            stacklevel=2,
+        )
+
+
+Sources = list[tuple[Place, list[str]]]
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, MXArray)
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _as_tensor(x: Any) -> Any:
+    """Random keys and Python's numbers as arrays that a file can hold."""
+    if _is_key(x):
+        return jax.random.key_data(x)
+    return x if hasattr(x, "shape") else np.asarray(x)
+
+
+def _leaves(place: Place) -> Iterator[tuple[str, Any]]:
+    """A variable's value by name: one array, unless it holds a tuple or a dict of them."""
+    for keys, x in jax.tree.leaves_with_path(place.variable.get_value(), is_leaf=_is_packed):
+        yield ".".join([place.name, *(jax.tree_util.keystr((k,), simple=True) for k in keys)]), x
+
+
+def _sources(group: list[Place], names: set[str], unwanted: set[str]) -> Sources:
+    """The places of a variable that have tensors, with those tensors' names."""
+    found = []
+    for place in group:
+        options = [[name] for name in place.packed_names()] + [[n for n, _ in _leaves(place)]]
+        if (given := next((o for o in options if names.issuperset(o)), None)) is not None:
+            found.append((place, given))
+    return [source for source in found if unwanted.isdisjoint(source[1])] or found
+
+
+def _changes(
+    group: list[Place], sources: Sources, tensors: Mapping[str, Any]
+) -> Iterator[Callable[[], None]]:
+    """What loads a variable. A layer that is frozen leaves it to the others that share it."""
+    variable = group[0].variable
+    structure: Any = jax.tree.structure(variable.get_value(), is_leaf=_is_packed)
+    values: dict[int | None, tuple[Place, Any]] = {}
+    for place, names in sources:
+        olds = (old for _, old in _leaves(place))
+        value = structure.unflatten(
+            _fitted(place, name, tensors[name], old) for name, old in zip(names, olds, strict=True)
+        )
+        freezes = _is_packed(value) and not _is_packed(variable.get_value())
+        first, same = values.setdefault(id(place.layer) if freezes else None, (place, value))
+        if first is not place and _bytes(same) != _bytes(value):
+            raise ValueError(
+                f"{first.name!r} and {place.name!r} are one variable in the model, but their "
+                "tensors differ. Ignore one of them, or build the model without sharing it."
+            )
+    left = [place.name for place in group if id(place.layer) not in values]
+    if left and None not in values:
+        raise ValueError(
+            f"{left[0]!r} has no tensor. It shares its variable with {sources[0][0].name!r}, whose "
+            "packed weights serve that layer only. Build and freeze the model as the one that was "
+            "saved, or dequantize that tensor."
+        )
+    for layer, (place, value) in values.items():
+        if layer is not None:
+            yield functools.partial(install, place.layer, value)
         else:
-            entry.variable.set_value(value)
+            single = jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves
+            value = placed(value, sharding_of(variable)) if single else value
+            yield functools.partial(variable.set_value, value)
 
 
-def _fitted(entry: _Entry, x: Any) -> Array | MXArray:
+def _bytes(value: Any) -> list[bytes]:
+    return [np.asarray(_as_tensor(x)).tobytes() for x in jax.tree.leaves(value)]
+
+
+def _fitted(place: Place, name: str, x: Any, old: Any) -> Any:
+    """The tensor `x` as it will replace `old`."""
+
     def check(found: object, wanted: object) -> None:
         if found != wanted:
             raise ValueError(
-                f"{entry.name!r} gives {found} where the model takes {wanted}. Build and convert "
+                f"{name!r} gives {found} where the model takes {wanted}. Build and convert "
                 "the model as the one that was saved."
             )
 
@@ -110,14 +175,49 @@ def _fitted(entry: _Entry, x: Any) -> Array | MXArray:
         packed = isinstance(x, MXArray)
         return f"{x.format.name} {x.shape} along axis {x.axis}" if packed else f"floats {x.shape}"
 
-    old = entry.variable.get_value()
-    x = x.mT if entry.transposed and x.ndim >= 2 else x
+    x = _as_tensor(x)
+    if place.transform:
+        _check_basis(place, name, x)
+    x = x.mT if place.transposed and x.ndim >= 2 else x
     if isinstance(old, MXArray):
         check(kind(x), kind(old))
-    elif isinstance(x, MXArray) and entry.forward:
-        packer = functools.partial(pack, entry.name, forward=entry.forward)
-        check(kind(x), kind(nnx.eval_shape(packer, entry.layer)))
-    else:
-        check(x.shape, old.shape)
-        x = jnp.asarray(dequantize(x) if isinstance(x, MXArray) else x, old.dtype)
-    return x
+        return x
+    if isinstance(x, MXArray) and place.forward:
+        packer = functools.partial(pack, place.name, forward=place.forward, alone=True)
+        check(kind(x), kind(nnx.eval_shape(packer, place.layer)))
+        return x
+    if _is_key(old):
+        check(x.shape, jax.eval_shape(jax.random.key_data, old).shape)
+        return jax.random.wrap_key_data(jnp.asarray(x), dtype=old.dtype)
+    check(x.shape, getattr(old, "shape", ()))
+    x = dequantize(x) if isinstance(x, MXArray) else x
+    if not hasattr(old, "dtype"):
+        return np.asarray(x).item()
+    return np.array(x, old.dtype) if isinstance(old, np.ndarray) else jnp.asarray(x, old.dtype)
+
+
+def _check_basis(place: Place, name: str, x: Any) -> None:
+    """A layer with a transform takes plain floats, or packed weights in its own basis."""
+    if isinstance(x, MXArray) == (name == place.name):
+        raise _other_basis(name, place)
+    full, short = place.packed_names()
+    if name == short and not full.endswith("_unsigned"):
+        warnings.warn(
+            f"{name!r} does not state the signs of its transform, so they are taken to be the "
+            "layer's. If they are, save the model again to record them.",
+            stacklevel=2,
+        )
+
+
+def _other_basis(name: str, place: Place) -> ValueError:
+    stored = "are in a Hadamard basis" if BASIS.search(name) else "were packed with no transform"
+    wanted = "has no transform"
+    if place.transform:
+        wanted = (
+            f"transforms by {place.transform}, and takes weights that it packed itself "
+            f"({place.packed_names()[0]!r}) or plain floats ({place.name!r})"
+        )
+    return ValueError(
+        f"The weights {name!r} {stored}, but their layer {wanted}. Convert the model with the "
+        "recipe that they were frozen under, or load floats that were never transformed."
+    )

@@ -1,5 +1,8 @@
 """Models that are trained, saved, loaded and run."""
 
+import json
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -12,6 +15,7 @@ from experiments import llama
 from mxjax import checkpoint
 from mxjax import nnx as mxnn
 from tests.checkpoint.fixtures import write
+from tests.nnx.models import Gated
 from tests.support import assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -62,6 +66,60 @@ def test_train_save_load_run(recipe, portable):
     if not portable:
         with pytest.raises(ValueError, match=r"first\.weight_hadamard32"):
             mxnn.load_weights(Net(1), loaded)
+
+
+def as_vllm_decodes(folder, groups):
+    """NVFP4 weights from the raw files. A fused group gets its largest global scale, unrescaled."""
+    raw = {}
+    for file in Path(folder).glob("*.safetensors"):
+        data = file.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(data[8:start]).items():
+            if name != "__metadata__":
+                first, last = (start + offset for offset in entry["data_offsets"])
+                dtype = {"U8": "u1", "F8_E4M3": "u1", "F32": "<f4"}[entry["dtype"]]
+                raw[name] = np.frombuffer(data[first:last], dtype).reshape(entry["shape"])
+    e2m1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    decoded = {}
+    for group in groups:
+        divisor = max(float(raw[f"{name}.weight_global_scale"].max()) for name in group)
+        for name in group:
+            packed, e4m3 = raw[f"{name}.weight_packed"], raw[f"{name}.weight_scale"].astype(int)
+            elements = e2m1[np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), -1)]
+            exponent, fraction = e4m3 >> 3, (e4m3 & 7) / 8
+            scales = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 7), fraction / 64)
+            decoded[name] = elements * np.repeat(scales, 16, 1) / divisor
+    return decoded
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        quick_if(True, mx.recipes.qat("nvfp4")),
+        quick_if(False, mx.recipes.nvfp4()),
+        quick_if(False, mx.recipes.quartet2()),
+    ],
+    ids=["qat", "nvfp4", "quartet2"],
+)
+def test_vllm_decodes_what_was_trained(recipe):
+    model, x = Gated(nnx.Rngs(0)), normal(16, 32)
+    mxnn.convert(model, recipe, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+    step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: ((m(x) - x) ** 2).mean())(m)))
+    initial = model.v_proj.kernel[...]
+    for _ in range(3):
+        step(model, optimizer)
+    assert np.mean(model.v_proj.kernel[...] != initial) > 0.9
+    groups = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("down_proj",)]
+    # The identity is exact in NVFP4, so a layer maps it to the weights that it trains with.
+    identity = np.eye(32, dtype=np.float32)
+    trained = {name: getattr(model, name)(identity).T for group in groups for name in group}
+    outputs = model(x)
+    mxnn.freeze(model)
+    assert_same_bits(model(x), outputs)
+    checkpoint.save("out", mxnn.weights(model))
+    for name, served in as_vllm_decodes("out", groups).items():
+        np.testing.assert_allclose(served, trained[name], rtol=2**-21, atol=0)
 
 
 def test_plain_layers_get_decoded_weights_and_misfits_change_nothing():
