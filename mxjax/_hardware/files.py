@@ -41,7 +41,14 @@ def load(path: PathLike) -> Model:
         record = json.loads(text)
         check_version(record, KIND, VERSION)
         return _from_json(record["model"], record.get("sha256") == _digest(record["model"]))
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         reason = " ".join(reason.splitlines()).rstrip(".")
         raise ValueError(
@@ -61,7 +68,7 @@ def check_version(record: Any, kind: str, version: int) -> None:
 def element_from_fields(fields: dict[str, Any]) -> Element:
     """An element as a file describes it. Absurd widths would take `Element` for ever."""
     for name, value in fields.items():
-        kind = {"specials": str, "signed": bool, "twos_complement": bool}.get(name, int)
+        kind: Any = {"specials": str, "signed": bool, "twos_complement": bool}.get(name, int)
         if (
             not isinstance(value, kind)
             or kind is int
