@@ -1,4 +1,4 @@
-"""What a checkpoint's configuration says of its layout, and what `save` writes there."""
+"""What a checkpoint's configuration says of its layout."""
 
 import fnmatch
 from collections.abc import Callable, Collection, Mapping
@@ -32,14 +32,6 @@ MODELOPT_FLOAT_SCALES = ("FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN")
 QUARK_FORMATS = {"fp4": "mxfp4", "fp6_e2m3": "mxfp6_e2m3", "fp6_e3m2": "mxfp6_e3m2"}
 # Algorithms whose whole effect is in the stored weights.
 QUARK_FOLDED = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
-# An output layer that is tied to the embedding has no tensor of its own. Most are "lm_head".
-TIED_HEADS = {
-    "bert": "cls.predictions.decoder",
-    "distilbert": "vocab_projector",
-    "roberta": "lm_head.decoder",
-    "xlm-roberta": "lm_head.decoder",
-    "whisper": "proj_out",
-}
 
 
 def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout]]:
@@ -168,40 +160,3 @@ def compressed_arguments(name: str) -> dict[str, Any]:
         "strategy": "tensor_group" if format.tensor_scale else "group",
         "scale_dtype": "torch.uint8" if format.power_of_two else "torch.float8_e4m3fn",
     }
-
-
-def compressed_config(
-    model: Config, formats: Mapping[str, str], others: Collection[str], activations: bool
-) -> Config:
-    """The `quantization_config` for modules in these formats, beside `others` that are not."""
-    used = sorted(set(formats.values()))
-    # Servers expect the class as the target; only names can tell formats or embeddings apart.
-    by_class = len(used) == 1 and not any(is_embedding(module) for module in formats)
-
-    def group(name: str) -> Config:
-        dynamic = {"dynamic": "local" if FORMATS[name].tensor_scale else True}
-        return {
-            "targets": ["Linear"] if by_class else [m for m in formats if formats[m] == name],
-            "format": COMPRESSED_NAMES[name],
-            "weights": compressed_arguments(name),
-            "input_activations": compressed_arguments(name) | dynamic if activations else None,
-            "output_activations": None,
-        }
-
-    return {
-        "quant_method": "compressed-tensors",
-        "format": COMPRESSED_NAMES[used[0]] if len(used) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group(name) for i, name in enumerate(used)},
-        "ignore": sorted(
-            {*others, TIED_HEADS.get(model.get("model_type", ""), "lm_head")} - set(formats)
-        ),
-        "kv_cache_scheme": None,
-    }
-
-
-def is_embedding(module: str) -> bool:
-    """Whether a module's name is one that embedding tables usually have."""
-    last = module.rpartition(".")[2]
-    tables = ("wte", "wpe", "shared", "relative_attention_bias", "token_emb", "pos_emb")
-    return "embed" in last or last in tables

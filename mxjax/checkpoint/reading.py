@@ -30,27 +30,6 @@ from mxjax.formats.format import Format
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, checked_axis
 
-# What belongs with a model's weights: its configuration, tokenizer, code and licence.
-SIDE_FILES = (
-    "config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "spiece.model",
-    "sentencepiece*.model",
-    "*.tiktoken",
-    "chat_template.*",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
-
 _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
 _STACKED_PARTS = ("_proj_weight_scale", "_proj_weight_scale_2")
 _SCALE = re.compile(r"(?P<owner>.*?)[._](weight_)?(scales?(_inv|_2)?|absmax|SCB)", re.DOTALL)
@@ -194,7 +173,8 @@ def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) ->
     try:
         if any(part and part.dtype != wanted for part, wanted in zip(parts, types, strict=True)):
             raise ValueError("its parts have other types")
-        data, scales, scale = (part and jax.ShapeDtypeStruct(part.shape, "u1") for part in parts)
+        outlines: list[Any] = [part and jax.ShapeDtypeStruct(part.shape, "u1") for part in parts]
+        data, scales, scale = outlines
         if data.shape[0] != 1 or (type(axis), type(length)) != (int, int) or length < 0:
             raise ValueError(f"it has shape {data.shape}, axis {axis!r} and length {length!r}")
         data = data.update(shape=data.shape[1:])
@@ -212,7 +192,8 @@ def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) ->
 
     def read() -> MXArray:
         data, scales, scale = (part and part.read() for part in parts)
-        return MXArray(*jax.device_put((data[0], scales, scale)), format, outline.axis, length)
+        data, scales, scale = jax.device_put((data[0], scales, scale))
+        return MXArray(data, scales, scale, format, outline.axis, length)
 
     return _Reader(read, outline.shape)
 

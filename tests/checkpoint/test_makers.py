@@ -8,6 +8,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import checkpoint
+from mxjax.checkpoint.reading import locate
 from tests.checkpoint import fixtures
 from tests.support import assert_same_bits, normal
 
@@ -59,7 +60,7 @@ def test_we_read_compressed_tensors(format, tmp_path):
     pytest.importorskip("compressed_tensors")
     from experiments.benchmark.compressing import convert
 
-    convert(checkpoint.load(SMOLLM2).path, tmp_path / "out", format)
+    convert(locate(SMOLLM2, side_files=True), tmp_path / "out", format)
     assert_same_weights("out", format)
 
 

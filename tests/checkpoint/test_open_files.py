@@ -119,7 +119,7 @@ from mxjax import checkpoint
 def kilobytes(key):
     return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-jax.device_put(1.0)
+dict(checkpoint.load("model"))  # The first array starts the compiler.
 for source in sys.argv[1:]:
     loaded = checkpoint.load(source)
     for name in loaded:
@@ -142,6 +142,7 @@ def test_a_tensor_is_held_once(monkeypatch):
     save_file(tensors, "x.safetensors")
     np.save("x.npy", x.view(">f4"))
     np.savez("x.npz", x=x)
+    fixtures.write(*fixtures.example("modelopt nvfp4")[:2])
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     command = [sys.executable, "-c", PEAKS, "x.safetensors", "x.npy", "x.npz"]
