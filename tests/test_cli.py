@@ -203,11 +203,11 @@ def test_new_shapes_compile_nothing(compilations):
     assert compilations == []
 
 
-def test_decoding_new_shapes_compiles_nothing(compilations, monkeypatch):
-    shapes = (2, 32), (3, 40), (2, 3, 70)
-    arrays = {str(shape): mxjax.quantize(normal(*shape), "nvfp4") for shape in shapes}
-    monkeypatch.setattr(checkpoint, "load", lambda source, revision: arrays)
-    report("stored", "--tensors", "(2, 32)")
+def test_decoding_new_shapes_compiles_nothing(compilations):
+    shapes = {"a.weight": (2, 32), "b.weight": (3, 48), "ragged": (2, 3, 70)}
+    checkpoint.save("stored", {k: mxjax.quantize(normal(*x), "nvfp4") for k, x in shapes.items()})
+    jax.clear_caches()
+    report("stored", "--tensors", "a.weight")
     compilations.clear()
     for axis in ("-1", "0"):
         assert report("stored", "--axis", axis)["decoded"] == {"nvfp4": 3}
@@ -263,7 +263,7 @@ def test_odd_types_are_skipped(monkeypatch):
     odd |= {
         "empty": W[:0],
         "huge": np.full(70_000, 1e300),
-        "late": np.append(W.repeat(200), np.nan),
+        "late": np.append(W.repeat(200), np.float32("nan")),
     }
     usable = {"long": W.astype(np.longdouble), "deep": W.reshape(*[1] * 30, 6, 64)}
     monkeypatch.setattr(checkpoint, "load", lambda source, revision: odd | usable)

@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
     row: int
     column: int
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
 
 
 class Rows:
@@ -58,7 +58,7 @@ class Rows:
     @np.errstate(over="ignore", invalid="ignore")
     def read(self, window: Window) -> np.ndarray:
         """A window's values, as a float32 matrix."""
-        tensor, index = self.tensor, window.index
+        tensor, index = self.tensor, window.box
         part = _decode(tensor, index) if isinstance(tensor, MXArray) else tensor[index]
         return np.ascontiguousarray(_as_matrix(part.astype(np.float32, copy=False), self.axis))
 
