@@ -123,7 +123,8 @@ def layer_errors(
     """Error, clipping and underflow of each layer's tensors, as an unquantised pass gives them.
 
     With a `loss`, the gradient of each layer's outputs is measured too, as dgrad quantises it. A
-    layer that is called several times, or a stack of layers, is pooled.
+    layer that is called several times, or a stack of layers, is pooled. A tensor scale that fused
+    layers share enters their `"outputs"`; their `"weights"` are measured under their own.
     """
     calls: dict[str, list[Any]] = collections.defaultdict(list)
     gradients: dict[str, list[Any]] = collections.defaultdict(list)
