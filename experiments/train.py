@@ -60,7 +60,9 @@ def main(
 
     def train(recipe: str, seed: int) -> Row:
         model = llama.Llama(config, nnx.Rngs(seed))
-        mxnn.convert(model, EVERY[recipe].per_token(), rngs=nnx.Rngs(rounding=seed))
+        mxnn.convert(
+            model, EVERY[recipe].per_token(), rngs=nnx.Rngs(rounding=seed), share_scales=False
+        )
         graph, state = nnx.split((model, nnx.Optimizer(model, adamw, wrt=nnx.Param)))
         losses = []
         for batch in fitting.batches(training, steps, ROWS, LENGTH, seed):

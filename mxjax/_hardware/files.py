@@ -65,19 +65,6 @@ def check_version(record: Any, kind: str, version: int) -> None:
         raise ValueError(f"it has version {record.get('version')!r}, which needs a newer mxjax")
 
 
-def element_from_fields(fields: dict[str, Any]) -> Element:
-    """An element as a file describes it. Absurd widths would take `Element` for ever."""
-    for name, value in fields.items():
-        kind: Any = {"specials": str, "signed": bool, "twos_complement": bool}.get(name, int)
-        if (
-            not isinstance(value, kind)
-            or kind is int
-            and abs(value) > (256 if name == "bias" else 32)
-        ):
-            raise ValueError(f"an element has {name}={value!r}")
-    return Element(**fields)
-
-
 def _digest(fields: Any) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
@@ -98,7 +85,7 @@ def _to_json(model: Model) -> dict[str, Any]:
 
 def _from_json(fields: dict[str, Any], intact: bool) -> Model:
     def side(element: Any, block: int | None, scale: str | None) -> Input:
-        element = ELEMENTS[element] if isinstance(element, str) else element_from_fields(element)
+        element = ELEMENTS[element] if isinstance(element, str) else Element(**element)
         if block is not None and not (type(block) is int and 1 <= block <= MAX_BLOCK):
             raise ValueError(f"an input has block={block!r}")
         return Input(element, block, SCALES[scale] if scale else None)

@@ -77,10 +77,14 @@ def matching(folder: Path, pattern: str) -> list[Path]:
     return [f for f in files if fnmatch.fnmatchcase(f.name.lower(), pattern) and f.name[0] != "."]
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that a folder's tensors are read from."""
+    listed = sorted({folder / name for name in read_index(folder).values()})
+    return listed or next(filter(None, (matching(folder, p) for p in CANDIDATES)), [])
+
+
 def _open_folder(folder: Path) -> Source:
-    listed = read_index(folder)
-    shards = sorted({folder / name for name in listed.values()})
-    shards = shards or next(filter(None, (matching(folder, p) for p in CANDIDATES)), [])
+    listed, shards = read_index(folder), weight_files(folder)
     if not shards:
         raise SourceError(
             f"{str(folder)!r} has no .safetensors files. Pickled weights, such as .bin and .pt, "

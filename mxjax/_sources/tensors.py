@@ -44,6 +44,7 @@ class Stored(NamedTuple):
     read: Callable[[], np.ndarray]
     dtype: str = ""
     shape: tuple[int, ...] = ()
+    floating: bool = False
 
 
 class Source(NamedTuple):
@@ -103,7 +104,9 @@ def _open_safetensors(file: PinnedFile) -> Source:
         return raw.view(_TYPES[dtype]).reshape(shape)
 
     tensors = {
-        name: Stored(functools.partial(read, name, start, size), *kinds[name])
+        name: Stored(
+            functools.partial(read, name, start, size), *kinds[name], "F" in kinds[name][0]
+        )
         for name, start, size in zip(kinds, starts, sizes, strict=False)
     }
     return Source([file.path], tensors, [metadata])
@@ -170,7 +173,7 @@ def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Store
             x = npy.read_array(data, allow_pickle=False)
         return x if dtype.isnative or dtype.names else x.byteswap(True).view(dtype.newbyteorder())
 
-    return Stored(read, shape=shape)
+    return Stored(read, shape=shape, floating=dtype.kind == "f")
 
 
 OPENERS = {".npy": _open_numpy, ".npz": _open_numpy, ".safetensors": _open_safetensors}

@@ -2,65 +2,77 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from mxjax._families import READERS, Family, family_of, fused_groups
 from mxjax._files import PathLike
 from mxjax._table import by_reason
-from mxjax.checkpoint.configs import is_embedding
-from mxjax.checkpoint.reading import load
-from mxjax.checkpoint.writing import compressed_layout, write
+from mxjax.checkpoint import folders
+from mxjax.checkpoint.planning import Outline, layout_for, plan
+from mxjax.checkpoint.reading import Checkpoint, load, locate
+from mxjax.checkpoint.selecting import Selection
+from mxjax.checkpoint.serving import Activations, Obstacle, Target, as_readers, refuse
+from mxjax.checkpoint.writing import write
 from mxjax.ops.array import MXArray
 from mxjax.ops.primitive import CPU_OPTIONS
 from mxjax.ops.quantize import FLOATS, quantize
 from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax.training.patterns import Patterns, as_patterns, matches
 
-HEADS = ("lm_head", "output", "proj_out", "head", "classifier", "score", "qa_outputs")
-ROUTERS = ("gate", "router", "shared_expert_gate")
-# Servers multiply by the matrices of a group at once, under one tensor scale.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-INPUTS_FIRST = ("gpt2", "openai-gpt", "imagegpt")  # Their layers are (in, out).
 CHUNK = 1 << 17
 
 # For many small calls, this is quicker than checking and copying the arguments each time.
 _quantize = jax.jit(quantize, static_argnums=1, compiler_options=CPU_OPTIONS)
 
 
-@dataclasses.dataclass(repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `convert` did.
 
     Attributes:
+        format: The quantiser.
         converted: The quantised weights.
         kept: Why each other tensor of two axes or more was left as it is.
-        portable: Whether all quantised weights have the compressed-tensors layout.
+        layout: Whose layout the quantised weights have.
+        readers: The programs that are known to load the folder and give its values.
+        left: Why each file of the source that was not carried over was left.
+        notes: What else a user should know.
     """
 
     format: str
-    converted: list[str] = dataclasses.field(default_factory=list)
-    kept: dict[str, str] = dataclasses.field(default_factory=dict)
-    portable: bool = True
+    converted: list[str]
+    kept: dict[str, str]
+    layout: str
+    readers: tuple[str, ...]
+    left: dict[str, str]
+    notes: tuple[str, ...]
+
+    @property
+    def portable(self) -> bool:
+        """Whether another program is known to load the folder."""
+        return bool(self.readers)
 
     def __repr__(self) -> str:
-        layout = (
-            "the compressed-tensors layout" if self.portable else "a layout that only mxjax reads"
-        )
-        lines = [f"Quantised {len(self.converted)} weights to {self.format}, in {layout}."]
-        return "\n".join(lines + by_reason("Kept", self.kept))
+        where = f"the {self.layout} layout, for {' and '.join(self.readers)}"
+        if self.layout == "mxjax":
+            where = "a layout that only mxjax reads"
+        elif not self.readers:
+            where = f"the {self.layout} layout"
+        lines = [f"Quantised {len(self.converted)} weights to {self.format}, in {where}."]
+        left = [f"Did not carry over {name!r}: {why}." for name, why in self.left.items()]
+        return "\n".join([*lines, *self.notes, *by_reason("Kept", self.kept), *left])
+
+
+class _Item(NamedTuple):
+    """A tensor of the result. It is quantised along `axis`, unless that is `None`."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Any]
+    axis: int | None
 
 
 def convert(
@@ -70,13 +82,16 @@ def convert(
     *,
     exclude: Patterns = (),
     include: Patterns = (),
+    activations: Activations = False,
+    target: Target = None,
+    revision: str | None = None,
     overwrite: bool = False,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
 ) -> Report:
-    """Quantises the matrices named `*.weight`, and saves them with all else that the model has.
+    """Quantises a model's linear layers and experts, and saves them with all else that it has.
 
-    Embeddings, the output head and routers are kept as they are. Each fused q/k/v and gate/up group
-    shares one tensor scale.
+    Embeddings, output heads, routers and vision towers are kept as they are. Layers that a server
+    fuses share one tensor scale.
 
     Args:
         source: As for `load`.
@@ -84,79 +99,170 @@ def convert(
         quantizer: A `Quantizer`, a `Format` or a format's name.
         exclude: Patterns for more layers to keep, such as `"layers.0"`.
         include: Patterns for layers to quantise although they are kept by default.
+        activations: An MX format in which servers are to quantise those layers' inputs.
+        target: Who must be able to read it: `"transformers"`, `"vllm"`, a list of them, or
+            `"mxjax"` for its own layout. The default is both programs.
+        revision: As for `load`.
         overwrite: Whether to replace a checkpoint at `destination`.
         progress: Wraps the list of tensor names, as `tqdm` does.
+
+    Raises:
+        ValueError: If a target would refuse or misread the result. Nothing is written then.
     """
-    quantizer = as_quantizer(quantizer)
+    quantizer, readers = as_quantizer(quantizer), as_readers(target)
     if quantizer.stochastic or quantizer.per_row or quantizer.format.tiled:
         raise ValueError(
             f"convert takes no key, tiles or scales per row; got {quantizer!r}. Use quantize and "
             "checkpoint.save."
         )
-    model, report = load(source), Report(str(quantizer))
-    if model.path.resolve().is_relative_to(Path(destination).expanduser().resolve()):
-        raise ValueError("The destination would replace the source. Choose another folder.")
-    excluded, included = as_patterns(exclude), as_patterns(include)
-    for pattern in excluded + included:
+    model = load(locate(source, revision=revision, side_files=True))
+    base, family = model.path if model.path.is_dir() else None, family_of(model.config, model)
+    family = family and family.oriented(model.config, model.shapes)
+    selection = Selection(family, as_patterns(exclude), as_patterns(include), _multiple(quantizer))
+    servable = layout_for("a.weight", quantizer.stored_format, (1, 32), -1, None)
+    if readers is None and (not servable or family and not family.readers):
+        readers = ()
+    kept = _kept(model, selection)
+    items = _items(model, selection, kept, quantizer, readers)
+
+    def outline(name: str, item: _Item) -> Outline:
+        if item.axis is None:
+            return Outline(len(item.shape))
+        layout = layout_for(name, quantizer.stored_format, item.shape, item.axis, family)
+        return Outline(len(item.shape), True, layout)
+
+    outlines = {name: outline(name, item) for name, item in items.items()}
+    chosen = plan(model.config if base else {}, family, outlines, activations, readers)
+    if chosen.calibrated:
+        raise ValueError(
+            "NVFP4 activations need a calibrated scale for each layer. Use checkpoint.save, or "
+            "leave activations out."
+        )
+    needed = folders.every_file(base) if base else model.files
+    tensors = _converted(items, quantizer, family, progress)
+    left = write(destination, tensors, chosen, base, needed, overwrite)
+    layout = next((layout.maker for layout in chosen.layouts.values()), "mxjax")
+    notes = chosen.notes
+    if not chosen.readers and (chosen.layouts or not family):
+        why = "the table of model families does not have all that was quantised"
+        if not family:
+            why = "the model's family is not known, so its layers' roles were guessed from names"
+        elif not base:
+            why = "a single file brings no configuration"
+        notes = (f"Unverified: {why}.", *notes)
+    kept = {name: why for name, why in kept.items() if len(model.shapes[name]) > 1}
+    return Report(str(quantizer), [*chosen.quantised], kept, layout, chosen.readers, left, notes)
+
+
+def _kept(model: Checkpoint, selection: Selection) -> dict[str, str]:
+    """Why each tensor that is not to be quantised is kept."""
+    for pattern in selection.exclude + selection.include:
         if not any(matches(pattern, name) for name in model):
             known = ", ".join(map(repr, list(model)[:4]))
             raise ValueError(f"The pattern {pattern!r} matches no layer. Names look like: {known}.")
-    turned = model.config.get("model_type") in INPUTS_FIRST
-
-    def inputs_first(name: str) -> bool:
-        return turned and bool(re.search(r"\.(c_\w+|q_attn)\.weight$", name))
-
-    def reason_to_keep(name: str, x: Any) -> str | None:
-        if isinstance(x, MXArray):
-            raise ValueError(f"{name!r} is {x.format.name} already. Convert the original model.")
-        module = name.removesuffix(".weight")
-        last = module.rpartition(".")[2]
-        if x.ndim != 2 or module == name or not jnp.issubdtype(x.dtype, jnp.floating):
-            return "not a floating-point matrix named *.weight"
-        if any(matches(pattern, name) for pattern in excluded):
-            return "excluded"
-        usual = is_embedding(module) or last in ROUTERS or module in HEADS or last == "lm_head"
-        if usual and not any(matches(pattern, name) for pattern in included):
-            return "an embedding, output head or router"
-        if not x.size or x.shape[0 if inputs_first(name) else 1] % _multiple(quantizer):
-            return f"its inputs are no multiple of {_multiple(quantizer)}"
-        if x.dtype not in FLOATS:
-            raise ValueError(f"{name!r} is {x.dtype}. Save it as float32, bfloat16 or float16.")
-        return None
-
-    @functools.cache
-    def largest(name: str) -> float:
-        x: Any = model.get(name)
-        return 0 if x is None or reason_to_keep(name, x) else _largest(name, x)
-
-    def converted() -> Iterator[tuple[str, Any]]:
-        for name in progress(list(model)):
-            x: Any = model[name]
-            if reason := reason_to_keep(name, x):
-                report.kept |= {name: reason} if x.ndim > 1 else {}
-            else:
-                others = _fused_with(name) if quantizer.format.tensor_scale else []
-                top = max([_largest(name, x), *map(largest, others)])
-                x = (
-                    _quantized(x.T, quantizer, top).mT
-                    if inputs_first(name)
-                    else _quantized(x, quantizer, top)
-                )
-                report.converted.append(name)
-                report.portable &= compressed_layout(name, x) is not None
-            yield name, x
-        if not report.converted:
-            reasons = "; ".join(dict.fromkeys(report.kept.values())) or "there is no matrix"
-            raise ValueError(f"No weight can be quantised: {reasons}.")
-
-    write(destination, converted(), model.path if model.path.is_dir() else None, False, overwrite)
-    return report
+    if name := min(model.quantised, default=None):
+        x: Any = model[name]
+        raise ValueError(f"{name!r} is {x.format.name} already. Convert the original model.")
+    kept = {}
+    for name, shape in model.shapes.items():
+        if reason := selection.reason_to_keep(name, shape, name in model.floating):
+            kept[name] = reason
+    if len(kept) == len(model):
+        reasons = dict.fromkeys(why for name, why in kept.items() if len(model.shapes[name]) > 1)
+        raise ValueError(
+            f"No weight can be quantised: {'; '.join(reasons) or 'there is no matrix'}."
+        )
+    return kept
 
 
-def _fused_with(name: str) -> list[str]:
-    parent, dot, last = name.removesuffix(".weight").rpartition(".")
-    group = next((group for group in FUSED if last in group), ())
-    return [f"{parent}{dot}{other}.weight" for other in group if other != last]
+def _items(
+    model: Checkpoint,
+    selection: Selection,
+    kept: dict[str, str],
+    quantizer: Quantizer,
+    readers: tuple[str, ...] | None,
+) -> dict[str, _Item]:
+    """The result's tensors, with experts as the readers take them. This may add to `kept`."""
+    read = functools.lru_cache(1)(model.__getitem__)
+    items = {
+        name: _Item(
+            shape,
+            functools.partial(read, name),
+            None if name in kept else selection.inputs_axis(name),
+        )
+        for name, shape in model.shapes.items()
+    }
+    if (family := selection.family) is None or readers == ():
+        return items
+    stacks = {n: s for n, x in items.items() if len(x.shape) == 3 and (s := family.stack(n))}
+    how = family.experts_in_transformers
+    for name, stack in stacks.items():
+        if how == "gpt-oss" and name not in kept and quantizer.stored_format.name == "mxfp4":
+            items[name] = _outputs_first(items[name], stack.inputs)
+        elif stack.parts and (name not in kept or how == "apart"):
+            items |= _unstacked(name, _outputs_first(items.pop(name), stack.inputs), stack.parts)
+        elif name not in kept:
+            repair = (
+                "use mxfp4, or exclude 'experts'" if how else f"exclude {stack.name!r} and its like"
+            )
+            obstacle = Obstacle(READERS, f"has no {quantizer} layout for {name!r}", repair)
+            refuse([obstacle], readers or READERS)
+    if how == "gpt-oss" and stacks.keys() - kept.keys():
+        for name in items.keys() - stacks.keys() - kept.keys():
+            if not any(matches(pattern, name) for pattern in selection.include):
+                kept[name] = "gpt-oss's layout quantises only the experts"
+                items[name] = items[name]._replace(axis=None)
+    return items
+
+
+def _outputs_first(stack: _Item, inputs: int) -> _Item:
+    """Stacked experts as `(experts, out, in)`."""
+    if inputs == -1:
+        return stack
+    count, width, height = stack.shape
+    return _Item((count, height, width), lambda: stack.read().mT, stack.axis and -1)
+
+
+def _unstacked(name: str, stack: _Item, parts: Sequence[str]) -> dict[str, _Item]:
+    """Each expert's matrices, under the names that they have in a list of modules."""
+    count, height, width = stack.shape
+
+    def matrix(expert: int, part: int) -> np.ndarray:
+        return np.split(stack.read()[expert], len(parts))[part]
+
+    return {
+        f"{name.rpartition('.')[0]}.{expert}.{part}.weight": _Item(
+            (height // len(parts), width), functools.partial(matrix, expert, i), stack.axis
+        )
+        for expert in range(count)
+        for i, part in enumerate(parts)
+    }
+
+
+def _converted(
+    items: dict[str, _Item],
+    quantizer: Quantizer,
+    family: Family | None,
+    progress: Callable[[Sequence[str]], Iterable[str]],
+) -> Iterator[tuple[str, Any]]:
+    """Reads each tensor once. The members of a fused group are read together."""
+    chosen = [name.removesuffix(".weight") for name, x in items.items() if x.axis is not None]
+    groups = fused_groups(chosen, family) if quantizer.format.tensor_scale else []
+    mates = {
+        f"{m}.weight": [f"{other}.weight" for other in group] for group in groups for m in group
+    }
+    done = set[str]()
+    for name in progress(list(items)):
+        if items[name].axis is None:
+            yield name, items[name].read()
+        elif name not in done:
+            group = {member: items[member].read() for member in mates.get(name, [name])}
+            top = max(_largest(member, x) for member, x in group.items())
+            done |= group.keys()
+            for member, x in group.items():
+                turned = items[member].axis == -2
+                q = _quantized(x.mT if turned else x, quantizer, top)
+                yield member, q.mT if turned else q
 
 
 def _multiple(quantizer: Quantizer) -> int:
@@ -166,6 +272,8 @@ def _multiple(quantizer: Quantizer) -> int:
 
 
 def _largest(name: str, x: np.ndarray) -> float:
+    if x.dtype not in FLOATS:
+        raise ValueError(f"{name!r} is {x.dtype}. Save it as float32, bfloat16 or float16.")
     # Magnitudes are ordered as their patterns are, and NumPy is slow on 16-bit floats.
     patterns = x.view(f"i{x.itemsize}")
     negative = patterns.view(f"u{x.itemsize}").max() & np.iinfo(patterns.dtype).max
@@ -189,6 +297,6 @@ def _quantized(x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
         if parts[0].ndim == 0:
             return parts[0]
         whole = np.concatenate(parts)
-        return whole[: flat.size * parts[0].size // size].reshape(len(x), -1)
+        return whole[: flat.size * parts[0].size // size].reshape(*x.shape[:-1], -1)
 
-    return dataclasses.replace(jax.tree.map(joined, *pieces), length=x.shape[1])
+    return dataclasses.replace(jax.tree.map(joined, *pieces), length=x.shape[-1])

@@ -14,7 +14,6 @@ import numpy as np
 
 from mxjax import _sources as sources
 from mxjax._files import PathLike
-from mxjax._hardware.files import element_from_fields
 from mxjax._sources import SourceError, Stored
 from mxjax.checkpoint.configs import allowed_layouts
 from mxjax.checkpoint.layouts import (
@@ -26,7 +25,7 @@ from mxjax.checkpoint.layouts import (
     VERSION,
     Layout,
 )
-from mxjax.formats.format import Format
+from mxjax.formats.format import Format, format_from_fields
 from mxjax.ops.array import MXArray, checked_tensor_scale
 from mxjax.ops.blocks import Blocks, checked_axis
 
@@ -55,6 +54,8 @@ class Checkpoint(Mapping[str, Tensor]):
         config: The contents of `config.json`, if there is one.
         files: The absolute paths of the files that the tensors are read from.
         shapes: Each tensor's shape, which is known without reading it.
+        quantised: The names of those that are `MXArray`s.
+        floating: The names of the other floating-point ones.
     """
 
     def __init__(
@@ -62,6 +63,8 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> None:
         self._readers, self.path, self.config, self.files = readers, path, config, tuple(files)
         self.shapes = {name: reader.shape for name, reader in readers.items()}
+        self.quantised = {name for name, x in readers.items() if isinstance(x, _Reader)}
+        self.floating = {name for name, x in readers.items() if getattr(x, "floating", False)}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name].read()
@@ -156,11 +159,7 @@ def _take_noted(
                 if entry["parts"][0] != name:
                     raise ValueError(f"its metadata gives {name!r} another tensor's elements")
                 parts = [None if key is None else left.pop(key) for key in entry["parts"]]
-                fields = entry["format"]
-                elements = {
-                    k: fields[k] and element_from_fields(fields[k]) for k in ("element", "scale")
-                }
-                format = Format(**fields | elements)
+                format = format_from_fields(entry["format"])
                 readers[name] = _own(name, parts, format, entry["axis"], entry["length"])
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"its metadata does not fit its tensors: {error!r}") from error

@@ -1,9 +1,9 @@
 """Writes a checkpoint folder, a shard at a time."""
 
 import dataclasses
-import fnmatch
 import json
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,13 @@ import numpy as np
 import safetensors.numpy
 
 from mxjax import _sources as sources
-from mxjax._files import PathLike, new_file_or_folder
-from mxjax.checkpoint.configs import compressed_config
-from mxjax.checkpoint.layouts import COMPRESSED, LAYOUTS, METADATA, VERSION, Layout
-from mxjax.checkpoint.reading import SIDE_FILES, locate, reciprocal
+from mxjax._families import Family, family_of, fused_groups
+from mxjax._files import PathLike, destination, new_file_or_folder
+from mxjax.checkpoint import folders
+from mxjax.checkpoint.layouts import METADATA, VERSION, Layout
+from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
+from mxjax.checkpoint.reading import Checkpoint, load, locate, reciprocal
+from mxjax.checkpoint.serving import Activations, Target, as_readers
 from mxjax.ops.array import MXArray
 
 SHARD_BYTES = 1 << 29
@@ -28,7 +31,9 @@ def save(
     tensors: Mapping[str, Any],
     *,
     base: PathLike | None = None,
-    activations: bool = False,
+    revision: str | None = None,
+    activations: Activations = False,
+    target: Target = None,
     overwrite: bool = False,
 ) -> None:
     """Writes a folder that `load` reads back bit for bit. It appears whole, or not at all.
@@ -39,30 +44,92 @@ def save(
     Args:
         path: A new or empty folder.
         tensors: Quantised and plain arrays by name, such as `mxjax.nnx.weights(model)`.
-        base: A model folder or Hub name, whose configuration and tokenizer files are carried over.
-        activations: Whether to tell servers to quantise these layers' inputs in the same format.
-            For NVFP4, `tensors` must then hold each layer's `input_global_scale`.
+        base: A model folder or Hub name. Its configuration and its other files are carried over.
+        revision: The branch, tag or commit of a `base` on the Hub.
+        activations: The format in which servers are to quantise these layers' inputs, or `True` for
+            that of the weights. For NVFP4, `tensors` must hold each layer's `input_global_scale`.
+        target: Who must be able to read it: `"transformers"`, `"vllm"`, a list of them, or
+            `"mxjax"` for its own layout. With a `base`, the default is both programs.
         overwrite: Whether to replace a checkpoint that is there.
+
+    Raises:
+        ValueError: If a target would refuse or misread the folder, or `load` would refuse it.
     """
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise TypeError("save takes a path, and then a mapping from names to tensors.")
-    side = None if base is None else locate(base, weights=False)
+    if base is None and revision is not None:
+        raise ValueError("revision applies to base. Give a base, or leave revision out.")
+    side = None if base is None else locate(base, revision=revision, weights=False, side_files=True)
     if side and not side.is_dir():
         raise ValueError(f"base must be a model's folder or Hub name; got the file {str(side)!r}.")
-    write(path, tensors.items(), side, activations, overwrite)
+    config = sources.read_json(side / "config.json") if side else {}
+    family, readers = family_of(config, tensors), as_readers(target)
+    outlines = {name: _outline(name, x, family) for name, x in tensors.items()}
+    if readers != () and (group := _unshared(outlines, family)):
+        cause = (
+            f"{', '.join(group)} have different tensor scales, and vLLM would use one for all. "
+            "mxjax.nnx.convert makes them share one from then on"
+        )
+        if readers or config or activations:
+            raise ValueError(f"{cause}. To save them as they are, pass target='mxjax'.")
+        warnings.warn(f"{cause}. Saving in a layout that only mxjax reads.", stacklevel=2)
+        readers = ()
+    chosen = plan(config, family, outlines, activations, readers)
+    _check_input_scales(chosen, tensors, family)
+    # A checkpoint may be saved over itself, but not over what another one links to.
+    folder, needed = destination(path), []
+    if isinstance(tensors, Checkpoint) and destination(tensors.path) != folder:
+        needed += tensors.files
+    if side and destination(side) != folder:
+        needed += folders.every_file(side)
+    write(path, tensors.items(), chosen, side, needed, overwrite)
 
 
-def compressed_layout(name: str, x: MXArray) -> Layout | None:
-    """The compressed-tensors layout that holds an array exactly, if there is one."""
-    format = dataclasses.replace(x.format, block=x.format.block_size)  # A tile is many blocks.
-    layout = next((y for y in LAYOUTS if (y.maker, y.format) == (COMPRESSED, format)), None)
-    if not (layout and name.endswith(".weight") and (x.ndim, x.axis) == (2, -1) and x.size):
-        return None
-    assert x.format.block_size and x.format.scale and x.format.scale.nan_code
-    nan, scale = x.format.scale.nan_code, x.tensor_scale
-    moderate = scale is not None and scale.ndim == 0 and 2.0**-126 <= float(scale) <= 2.0**126
-    whole = x.length % x.format.block_size == 0 and not (np.asarray(x.scales) & nan == nan).any()
-    return layout if whole and moderate == x.format.tensor_scale else None
+def _outline(name: str, x: Any, family: Family | None) -> Outline:
+    if not isinstance(x, MXArray):
+        return Outline(_checked_array(name, x).ndim)
+    x.check()
+    types = np.uint8 if x.format.element.bits == 8 else np.uint32, np.uint8, np.float32
+    for part, dtype in zip((x.data, x.scales, x.tensor_scale), types, strict=True):
+        if part is not None and np.asarray(part).dtype != dtype:
+            raise ValueError(
+                f"A part of {name!r} is not {np.dtype(dtype)}. Use MXArray.from_codes."
+            )
+    scale, layout = x.tensor_scale, layout_for(name, x.format, x.shape, x.axis, family)
+    if scale is not None and not np.all((np.asarray(scale) > 0) & (np.asarray(scale) < np.inf)):
+        raise ValueError(f"The tensor scale of {name!r} must be positive and finite; got {scale}.")
+    if layout:
+        assert x.format.scale and x.format.scale.nan_code
+        nan = x.format.scale.nan_code
+        moderate = scale is not None and scale.ndim == 0 and 2.0**-126 <= float(scale) <= 2.0**126
+        if moderate != x.format.tensor_scale or (np.asarray(x.scales) & nan == nan).any():
+            layout = None
+    return Outline(x.ndim, True, layout, float(scale) if layout and scale is not None else None)
+
+
+def _unshared(outlines: Mapping[str, Outline], family: Family | None) -> tuple[str, ...]:
+    """The first group of layers that a server fuses, and whose tensor scales differ."""
+    scales = {n.removesuffix(".weight"): x.tensor_scale for n, x in outlines.items() if x.layout}
+    groups = fused_groups((module for module, scale in scales.items() if scale), family)
+    return next((group for group in groups if len({scales[module] for module in group}) > 1), ())
+
+
+def _check_input_scales(chosen: Plan, tensors: Mapping[str, Any], family: Family | None) -> None:
+    scales = {}
+    for module in chosen.calibrated:
+        x = np.asarray(tensors.get(name := f"{module}.input_global_scale", ()))
+        if (x.dtype, x.shape) != (np.float32, (1,)) or not 0 < x[0] < np.inf:
+            raise ValueError(
+                f"NVFP4 activations need a calibrated {name!r}: a positive float32 of shape (1,), "
+                "2688 over the largest input. Add it, or leave activations out."
+            )
+        scales[module] = float(x[0])
+    for group in fused_groups(scales, family):
+        if len({scales[module] for module in group}) > 1:
+            raise ValueError(
+                f"{', '.join(group)} read the same input, so a server keeps one "
+                "input_global_scale for them. Give each the smallest of theirs."
+            )
 
 
 @dataclasses.dataclass
@@ -98,6 +165,8 @@ class _Shard:
         if x.format.tiled:
             scales = np.repeat(scales, x.format.block_size or 1, 0)[: len(data)]
         values = [np.ascontiguousarray(data), scales]
+        if layout.by_block:
+            values[0] = values[0].reshape(*scales.shape, -1)
         if scale is not None:
             values.append(reciprocal(scale).reshape(1))
         views = {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F32": np.float32}
@@ -110,30 +179,37 @@ class _Shard:
 def write(
     path: PathLike,
     tensors: Iterable[tuple[str, Any]],
+    chosen: Plan,
     base: Path | None,
-    activations: bool,
+    needed: Iterable[Path],
     overwrite: bool,
-) -> None:
-    """`save`, for tensors that are made one at a time."""
-    if overwrite:
-        _check_replaceable(Path(path).expanduser())
-    config = sources.read_json(base / "config.json") if base else {}
-    config.pop("quantization_config", None)
-    formats, others, places, total = dict[str, str](), list[str](), dict[str, int](), 0
+) -> dict[str, str]:
+    """Carries out a plan, on tensors that are made one at a time.
 
-    def shards() -> Iterator[_Shard]:
-        shard, size, index = _Shard(), 0, 0
+    Args:
+        path: As for `save`.
+        tensors: Names and arrays.
+        chosen: Their layouts, and the configuration.
+        base: The folder whose other files are carried over.
+        needed: Files that must not depend on what is replaced.
+        overwrite: As for `save`.
+
+    Returns:
+        Why each file of `base` that was not carried over was left.
+    """
+    side = folders.SideFiles.of(base, destination(path)) if base else folders.SideFiles()
+    if overwrite:
+        folders.check_replaceable(destination(path), side, needed)
+    places, total = dict[str, int](), 0
+
+    def shards(shard: _Shard) -> Iterator[_Shard]:
+        size, index = 0, 0
         for name, x in tensors:
-            x = x if isinstance(x, MXArray) else _checked_array(name, x)
+            x = x if isinstance(x, MXArray) else np.asarray(x)
             if size and size + x.nbytes > SHARD_BYTES:
                 yield shard
                 shard, size, index = _Shard(), 0, index + 1
-            layout = compressed_layout(name, x) if isinstance(x, MXArray) else None
-            if layout:
-                formats[name.removesuffix(".weight")] = layout.format_name
-            elif name.endswith(".weight") and x.ndim == 2:
-                others.append(name.removesuffix(".weight"))
-            for key, part in shard.parts(name, x, layout).items():
+            for key, part in shard.parts(name, x, chosen.layouts.get(name)).items():
                 if key in places or key == "__metadata__":
                     raise ValueError(f"Two tensors would be stored as {key!r}. Rename one.")
                 shard.tensors[key], places[key] = np.asarray(part, order="C"), index
@@ -142,26 +218,36 @@ def write(
 
     with new_file_or_folder(path, overwrite) as folder:
         folder.mkdir()
-        for file in sorted(base.iterdir()) if base else []:
-            if file.is_file() and any(fnmatch.fnmatchcase(file.name, p) for p in SIDE_FILES):
-                shutil.copyfile(file, folder / file.name)
-        for count, shard in enumerate(shards(), 1):
-            _write_shard(shard, folder / f"{count}.part", path)
+        first = _Shard()
+        first.notes["files"] = side.copy(folder)
+        for count, shard in enumerate(shards(first), 1):
+            _write_shard(shard, folder.with_name(f"{count}.part"), path)
             total += sum(x.nbytes for x in shard.tensors.values())
             shard.tensors.clear()
-        if activations:
-            _check_activations(formats, places)
-        if formats:
-            config["quantization_config"] = compressed_config(config, formats, others, activations)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        (folder / "config.json").write_text(json.dumps(chosen.config, indent=2) + "\n")
         names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        for i, name in enumerate(names if count > 1 else ["model.safetensors"], 1):
+        names = names if count > 1 else ["model.safetensors"]
+        for i, name in enumerate(names, 1):
             # The library writes files that only their owner can read.
-            shutil.copymode(folder / "config.json", (folder / f"{i}.part").rename(folder / name))
-        if count > 1:
+            shard_file = folder.with_name(f"{i}.part").rename(folder / name)
+            shutil.copymode(folder / "config.json", shard_file)
+        # Without an index, vLLM takes every .safetensors file for a shard.
+        if len(list(folder.glob("*.safetensors"))) > 1:
             index = {key: names[i] for key, i in places.items()}
             text = json.dumps({"metadata": {"total_size": total}, "weight_map": index}, indent=2)
             (folder / sources.INDEX).write_text(text + "\n")
+        _read_back(folder, chosen)
+    return side.left
+
+
+def _read_back(folder: Path, chosen: Plan) -> None:
+    """`load` checks a quantised tensor's values only as it reads them."""
+    try:
+        written = load(folder)
+        for name in chosen.quantised:
+            written[name]
+    except ValueError as error:
+        raise ValueError(f"Nothing was saved, because load would refuse it: {error}") from error
 
 
 def _checked_array(name: str, x: Any) -> np.ndarray:
@@ -179,26 +265,3 @@ def _write_shard(shard: _Shard, file: Path, shown: PathLike) -> None:
         safetensors.numpy.save_file(shard.tensors, file, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"Cannot write {str(shown)!r}, so nothing was saved: {error}.") from error
-
-
-def _check_activations(formats: Mapping[str, str], stored: Mapping[str, int]) -> None:
-    if not formats:
-        raise ValueError(
-            "activations applies to the compressed-tensors layout, which no tensor has."
-        )
-    for module, format in formats.items():
-        if format == "nvfp4" and f"{module}.input_global_scale" not in stored:
-            raise ValueError(
-                f"NVFP4 activations need a calibrated '{module}.input_global_scale': float32 of "
-                "shape (1,), 2688 over the largest input. Add it, or leave activations out."
-            )
-
-
-def _check_replaceable(folder: Path) -> None:
-    ours = (*SIDE_FILES, "*.safetensors", sources.INDEX)
-    for file in folder.iterdir() if folder.exists() else []:
-        if file.is_dir() or not any(fnmatch.fnmatchcase(file.name, pattern) for pattern in ours):
-            raise FileExistsError(
-                f"Replacing {str(folder)!r} would delete {file.name!r}, which is no part of a "
-                "checkpoint. Move it away, or choose another folder."
-            )

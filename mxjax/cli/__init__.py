@@ -30,5 +30,7 @@ def main(
     ] = False,
 ) -> None:
     """Microscaled numbers, down to the hardware's bits."""
-    # A scheduler's stop then cleans up, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A scheduler's stop or a closed terminal then cleans up, as Ctrl-C does. nohup still holds.
+    for stop in signal.Signals:
+        if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, signal.default_int_handler)

@@ -27,11 +27,19 @@ def convert(
     include: Annotated[
         Patterns, typer.Option(help="Layers to quantise although kept by default; repeatable.")
     ] = None,
+    activations: Annotated[
+        str | None, typer.Option(help="An MX format for servers to quantise inputs in.")
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option("--for", help="transformers, vllm, or mxjax alone. Default: the first two."),
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="A Hub model's branch or commit.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")
     ] = False,
 ) -> None:
-    """Quantise a model's linear weights. Embeddings, the output head and routers are kept."""
+    """Quantise a model's linear layers and experts, for transformers and vLLM to load."""
     rule: Any = scale_rule
     with reporting_errors():
         report = checkpoint.convert(
@@ -40,6 +48,9 @@ def convert(
             Quantizer(format, rule),
             exclude=exclude or (),
             include=include or (),
+            activations=activations or False,
+            target=target or None,
+            revision=revision,
             overwrite=overwrite,
             progress=functools.partial(progress, description="Quantising"),
         )

@@ -50,6 +50,10 @@ class Element:
                 "Element needs whole numbers, with exponent_bits >= 1 and mantissa_bits >= 0; got "
                 f"{exponent_bits!r} and {mantissa_bits!r}. For integers use Element.integer(bits)."
             )
+        if max(exponent_bits, mantissa_bits) > 32 or abs(bias or 0) > 256:
+            raise ValueError(f"An element's widths go up to 32 and its bias to 256; got {widths}.")
+        if not all(flag in (False, True) for flag in (signed, twos_complement)):
+            raise ValueError("An element's signed and twos_complement must be True or False.")
         if twos_complement and specials != "none" or specials == "ieee" and not mantissa_bits:
             raise ValueError(f"This element has no codes to spare for specials={specials!r}.")
         bias = 2 ** (exponent_bits - 1) - 1 if bias is None else bias

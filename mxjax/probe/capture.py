@@ -6,6 +6,7 @@ A runner that is killed leaves the manifest and the results in a folder, which c
 
 import dataclasses
 import json
+import os
 import shutil
 import zipfile
 import zlib
@@ -129,7 +130,7 @@ class Capture:
 
 def read(path: PathLike) -> Capture:
     """Opens a capture, or a killed run's folder, and compares its conversions with `mxjax.isa`."""
-    source = Path(path).expanduser()
+    source = Path(os.path.expanduser(path))
     journal = source / "capture.partial" if source.is_dir() else None
     if journal and not journal.is_dir():
         raise ValueError(f"{str(path)!r} holds no unfinished run. Give the capture.zip itself.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import safetensors
 from safetensors.numpy import save_file
 
 from tests import reference
@@ -124,3 +125,17 @@ def per_tensor_fp8():
     elements = random_codes("mxfp8_e4m3")[0].view(F8)
     tensors = {"proj.weight": elements, "proj.weight_scale": np.array(0.3, np.float32)}
     return tensors, elements.astype(np.float32) * np.float32(0.3)
+
+
+def listing(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def stored(folder):
+    with safetensors.safe_open(f"{folder}/model.safetensors", "numpy") as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    return {name: (x.get_dtype(), *x.get_shape()) for name, x in slices.items()}
+
+
+def settings(folder):
+    return json.loads(Path(folder, "config.json").read_text())["quantization_config"]

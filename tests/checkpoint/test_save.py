@@ -1,35 +1,18 @@
+import dataclasses
+import itertools
 import json
-import resource
-import signal
 from pathlib import Path
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors
-from typer.testing import CliRunner
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax.checkpoint import converting, writing
-from mxjax.cli import app
-from tests.checkpoint.fixtures import write
+from mxjax.checkpoint import writing
+from tests.checkpoint.fixtures import listing, settings, stored, write
 from tests.support import NAMED, assert_same_bits, awkward, normal, quick_if
-
-
-def listing(folder="."):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def stored(folder):
-    with safetensors.safe_open(f"{folder}/model.safetensors", "numpy") as file:
-        slices = {name: file.get_slice(name) for name in file.offset_keys()}
-    return {name: (x.get_dtype(), *x.get_shape()) for name, x in slices.items()}
-
-
-def settings(folder):
-    return json.loads(Path(folder, "config.json").read_text())["quantization_config"]
 
 
 def test_the_compressed_tensors_layout():
@@ -150,107 +133,99 @@ def test_damaged_or_newer_metadata():
             dict(checkpoint.load("out"))
 
 
-SHAPES = {"q_proj": 8, "k_proj": 4, "v_proj": 4, "o_proj": 5, "gate": 3}
-MODEL = {
-    f"model.layers.{i}.{name}.weight": (normal(rows, 64, seed=i) * (j + 1)).astype(
-        ml_dtypes.bfloat16
-    )
-    for i in range(2)
-    for j, (name, rows) in enumerate(SHAPES.items())
-} | {
-    "model.gate_proj.weight": np.full((3, 32), 1, np.float32),
-    "model.up_proj.weight": np.full((3, 32), -2, np.float32),
-    "model.ragged.weight": normal(4, 40),
-    "model.norm.weight": normal(64),
-    "model.embed_tokens.weight": normal(9, 64),
-    "lm_head.weight": normal(9, 64),
-}
+def qkv(shared=False):
+    scale = np.float32(0.01) if shared else None
+    return {
+        f"attn.{name}_proj.weight": mx.quantize(normal(3, 64) * size, "nvfp4", tensor_scale=scale)
+        for name, size in zip("qkv", np.float32([1, 2, 5]), strict=True)
+    }
 
 
-def convert(*options, status=0, destination="out"):
-    result = CliRunner().invoke(
-        app, ["convert", "model", destination, *options], catch_exceptions=False
-    )
-    assert result.exit_code == status, result.output
-    return result.output
+def test_unshared_scales_are_never_servable():
+    base = write({}, model_type="llama")
+    for options in [{"base": base}, {"target": "vllm"}, {"target": "transformers"}]:
+        with pytest.raises(ValueError, match=r"q_proj.*different tensor scales.*target='mxjax'"):
+            checkpoint.save("out", qkv(), **options)
+    with pytest.warns(UserWarning, match="only mxjax reads"):
+        checkpoint.save("out", qkv())
+    checkpoint.save("own", qkv(), base=base, target="mxjax")
+    for folder in ("out", "own"):
+        assert "quantization_config" not in checkpoint.load(folder).config
+        assert not any("weight_packed" in name for name in stored(folder))
+        assert_same_bits(dict(checkpoint.load(folder)), qkv())
+    checkpoint.save("shared", qkv(shared=True), base=base)
+    assert settings("shared")["format"] == "nvfp4-pack-quantized"
 
 
-@pytest.mark.parametrize("format", [quick_if(name == "nvfp4", name) for name in NAMED])
-def test_convert(format, monkeypatch):
-    monkeypatch.setattr(converting, "CHUNK", 192)
-    write(MODEL, model_type="llama")
-    for name in ("tokenizer.json", "secrets.json"):
-        Path("model", name).write_text("é")
-    text = convert("--format", format, "--exclude", "layers.1.o_proj")
-    assert "Quantised 9 weights" in text or "fp8" in format
-    assert listing("out") == ["config.json", "model.safetensors", "tokenizer.json"]
-    loaded = checkpoint.load("out")
-    assert loaded.config["model_type"] == "llama" and list(loaded) == sorted(MODEL)
-    kept = ["gate.", "norm", "embed", "lm_head", "1.o_proj", *["ragged"] * (format[0] != "f")]
-    for name, x in MODEL.items():
-        if any(part in name for part in kept):
-            assert_same_bits(loaded[name], x)
-            continue
-        group = next(
-            (g for g in (["q_", "k_", "v_"], ["gate_", "up_"]) if any(f".{p}" in name for p in g)),
-            [],
-        )
-        members = [MODEL[f"{name.rsplit('.', 2)[0]}.{p}proj.weight"] for p in group] or [x]
-        scale = mx.quantize(np.vstack(members), format).tensor_scale
-        assert_same_bits(loaded[name], mx.quantize(x, format, tensor_scale=scale))
-    if format == "nvfp4":
-        # A server that fuses these keeps one tensor scale.
-        gate, up = loaded["model.gate_proj.weight"], loaded["model.up_proj.weight"]
-        assert gate.tensor_scale == up.tensor_scale
-        assert (mx.dequantize(gate) == 1).all() and (mx.dequantize(up) == -2).all()
+def test_activations_in_another_format():
+    tensors = {"a.weight": mx.quantize(normal(3, 64), "mxfp4")}
+    checkpoint.save("out", tensors, activations="mxfp8")
+    [group] = settings("out")["config_groups"].values()
+    assert (group["weights"]["num_bits"], group["input_activations"]["num_bits"]) == (4, 8)
+    for activations, target, message in [
+        ("mxint8", None, "format for activations"),
+        ("mxfp6_e2m3", "vllm", "choose mxfp4 or mxfp8_e4m3 activations"),
+        ("mxfp8", "mxjax", "which no tensor has"),
+        ("mxfp8", "sglang", "transformers, vllm, mxjax"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checkpoint.save("more", tensors, activations=activations, target=target)
 
 
-def test_gpt2_is_blocked_along_its_inputs():
-    write({"h.0.mlp.c_fc.weight": normal(64, 7), "wte.weight": normal(9, 64)}, model_type="gpt2")
-    assert "only mxjax reads" in convert("--format", "mxfp4", "--include", "wte")
-    expected = mx.quantize(normal(64, 7), "mxfp4", 0), mx.quantize(normal(9, 64), "mxfp4")
-    assert_same_bits(tuple(checkpoint.load("out").values()), expected)
+@pytest.mark.parametrize(
+    ("scale", "message"),
+    [
+        *((np.float32([x]), "positive float32") for x in (0, -1, np.nan, np.inf)),
+        (np.float32([1, 1]), "positive float32"),
+        (np.float64([1]), "positive float32"),
+        (np.float32([2]), "the smallest of theirs"),
+    ],
+)
+def test_input_scales_are_checked(scale, message):
+    scales = {f"attn.{x}_proj.input_global_scale": np.float32([1]) for x in "qkv"}
+    tensors = qkv(shared=True) | scales | {"attn.k_proj.input_global_scale": scale}
+    with pytest.raises(ValueError, match=message):
+        checkpoint.save("out", tensors, activations=True)
 
 
-def test_convert_destroys_nothing(monkeypatch):
-    write(MODEL)
-    options = ("--format", "mxfp4")
-    assert "matches no layer" in convert(*options, "--exclude", "typo", status=1)
-    assert "No weight can be" in convert(*options, "--exclude", "*", status=1)
-    assert "replace the source" in convert(*options, "--overwrite", destination="model", status=1)
-    convert(*options)
-    before = Path("out/model.safetensors").read_bytes()
-    assert "exists" in convert(*options, status=1)
-    with pytest.raises(ValueError, match="mxfp4 already"):
-        checkpoint.convert("out", "again", "nvfp4")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(writing, "compressed_config", lambda *_: signal.raise_signal(signal.SIGTERM))
-        convert(*options, "--overwrite", status=130)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # As a full disk does.
-    try:
-        text = convert(*options, "--overwrite", status=1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "nothing was saved" in text
-    write(MODEL | {"z.weight": np.full((2, 32), -np.inf, np.float16)})
-    assert "'z.weight' holds NaN or infinity" in convert(*options, "--overwrite", status=1)
-    assert listing() == ["model", "out"] and Path("out/model.safetensors").read_bytes() == before
-
-    convert(*options, "--overwrite", "--exclude", "z", "--scale-rule", "ceil")
-    assert Path("out/model.safetensors").read_bytes() != before
-    Path("out/notes.md").touch()
-    assert "would delete 'notes.md'" in convert(*options, "--overwrite", status=1)
+def test_nothing_is_written_that_load_would_refuse():
+    x = mx.quantize(normal(3, 64), "nvfp4")
+    for name, changes in itertools.product(
+        ["a.weight", "a"],
+        [
+            {"tensor_scale": np.float32(-1)},
+            {"tensor_scale": np.float32(np.nan)},
+            {"tensor_scale": np.ones((5, 5, 5), np.float32)},
+            {"scales": x.scales[:2]},
+            {"data": x.data[:, :3]},
+            {"data": np.asarray(x.data, np.float32)},
+            {"scales": np.asarray(x.scales, np.int32)},
+        ],
+    ):
+        with pytest.raises(ValueError, match=r"'a|MXArray|needs scales"):
+            checkpoint.save("out", {name: dataclasses.replace(x, **changes)})
+        assert listing() == []
 
 
-def test_convert_takes_arrays_as_numpy_saves_them():
-    w, others = normal(6, 64), {"steps": np.arange(3), "a <b>.bias": normal(6).astype("f8")}
-    with open("My [red]Model.NPZ", "wb") as file:
-        np.savez(file, **{"a <b>.weight": np.asfortranarray(w).astype(">f4")}, **others)
-    checkpoint.convert("My [red]Model.NPZ", "new folder/out", "mxfp4")
-    expected = others | {"a <b>.weight": mx.quantize(w, "mxfp4")}
-    assert_same_bits(dict(checkpoint.load("new folder/out")), expected)
-    np.savez("wide.npz", **{"a.weight": w.astype("f8")})
-    with pytest.raises(ValueError, match=r"is float64\. Save it as float32"):
-        checkpoint.convert("wide.npz", "out", "mxfp4")
+def test_the_settings_of_an_earlier_quantisation_are_dropped():
+    old = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    base = write({}, old, text_config={"quantization_config": old, "hidden_size": 64})
+    Path(base, "hf_quant_config.json").write_text(json.dumps({"quantization": old}))
+    checkpoint.save("out", {"a.weight": normal(3, 64)}, base=base)
+    assert checkpoint.load("out").config == {"text_config": {"hidden_size": 64}}
+    assert listing("out") == ["config.json", "model.safetensors"]
+
+
+def test_a_checkpoint_is_saved_over_itself_but_not_over_what_another_links_to():
+    x = mx.quantize(normal(3, 64), "mxfp8")
+    checkpoint.save("out", {"a.weight": x})
+    old = checkpoint.load("out")
+    checkpoint.save("out", {**old, "a.bias": normal(3)}, base="out", overwrite=True)
+    assert_same_bits(checkpoint.load("out")["a.weight"], x)
+    with pytest.raises(ValueError, match="changed"):
+        old["a.weight"]
+    Path("view").mkdir()
+    Path("view/model.safetensors").symlink_to("../out/model.safetensors")
+    for tensors, base in [(checkpoint.load("view"), None), ({"a.weight": x}, "view")]:
+        with pytest.raises(ValueError, match="replace the source"):
+            checkpoint.save("out", tensors, base=base, overwrite=True)
