@@ -228,6 +228,7 @@ def wide() -> None:
     )
     show("Forward and backward in MXFP8 over float32, jitted / eager.", survey.layers())
     show("Commands and diagnostics.", survey.commands())
+    show("mxjax compare, in a process of its own.", survey.comparisons())
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:

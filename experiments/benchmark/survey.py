@@ -171,7 +171,6 @@ def commands() -> list[Row]:
     seconds = {"import mxjax, over import jax": ours - plain}
     for line in progress(
         [
-            "compare",
             "layout mfma_scale_f32_16x16x128_f8f6f4",
             "convert HuggingFaceTB/SmolLM2-135M {}/out --format nvfp4",
             "probe make --target gfx950 {}/out",

@@ -209,7 +209,7 @@ def _add_and_round(products: Array, anchor: Array, c: Array, model: Model, watch
     anchor = _leading(total, model)
     if model.normalized_bits is not None:
         total = _cut(total, anchor, model.normalized_bits, "down")
-    total = _overflow(_cut(total, anchor, model.precision, model.result_rounding), model)
+    total = _stored(total, anchor, model.precision, model.result_rounding, model)
     total = xp.where(xp.isfinite(c), total, c)
     if model.fp16_ovfl:
         most = float(model.result.max)
@@ -217,7 +217,13 @@ def _add_and_round(products: Array, anchor: Array, c: Array, model: Model, watch
     return watch("total", exact, total)
 
 
-def _overflow(x: Array, model: Model) -> Array:
+def _stored(x: Array, leading: Array, bits: int, rounding: Cut, model: Model) -> Array:
+    """`x` cut below its own leading bit, or infinite if the result's format cannot hold that."""
+    if rounding == "nearest_even":  # A sum with this has no lower bits, and is quicker than `_cut`.
+        large = (leading + (52 - bits) * BINADE + BINADE // 2).view(np.float64)
+        x = (x + large) - large
+    else:
+        x = _cut(x, leading, bits, rounding)
     return _namespace(x).where(abs(x) < 2.0**model.result.maxexp, x, x * np.inf)
 
 
@@ -232,7 +238,7 @@ def _with_nan(x: Array, where: Array, pattern: Any) -> Array:
 def _first(c: Array, pattern: Array, model: Model) -> Array:
     """The accumulator that a float32, given as float64 and as its pattern, starts as."""
     if model.result_format != "float32":
-        c = _overflow(_cut(c, _leading(c, model), model.result.nmant, "nearest_even"), model)
+        c = _stored(c, _leading(c, model), model.result.nmant, "nearest_even", model)
     quieted = (pattern | floats.NAN) & (-1 << 23 - model.result.nmant)
     return _with_nan(c, c != c, quieted if model.keeps_c_nan else model.nans[0])
 
@@ -293,7 +299,7 @@ def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) ->
         if (x.nominal.max(-1) + y.nominal.max(-1)).max() >= _unusual(model):
             total = _add_infinities(total, x, y, model)
         total = _step(total, x, y, model, steps)
-    return _last(total, total.astype(np.float32).view(np.int32)).view(np.uint32)
+    return np.asarray(_last(total, total.astype(np.float32).view(np.int32))).view(np.uint32)
 
 
 def stages(

@@ -156,7 +156,8 @@ class Model:
             gfx950[fp16_ovfl=True] (silicon)
         """
         name = f"{self.name}[{', '.join(f'{key}={value}' for key, value in changes.items())}]"
-        model = dataclasses.replace(self, **{"name": name} | changes)
+        fields: dict[str, Any] = {"name": name} | changes
+        model = dataclasses.replace(self, **fields)
         if "paths" not in changes:
             dropped = self.inputs - model.inputs
             paths = [_follow(path, changes, dropped) for path in self.paths]

@@ -221,11 +221,12 @@ def refuse(obstacles: Iterable[Obstacle], readers: tuple[str, ...]) -> None:
     if not found:
         return
     blocked, cause, repair = found[0]
-    names = " and ".join(f"{reader}" for reader in blocked if reader in readers)
+    names = " and ".join(reader for reader in blocked if reader in readers)
+    subject = "each" if " and " in names else "it"
     free = [reader for reader in readers if not any(reader in o.readers for o in found)]
     others = " or ".join(f"--for {name}" for name in [*free, "mxjax"])
     raise ValueError(
-        f"For {names}, this checkpoint would not do: it {cause}. To repair that, {repair}; or "
+        f"For {names}, this checkpoint would not do: {subject} {cause}. Either {repair}, or "
         f"choose another reader, with {others} (target= in Python)."
     )
 

@@ -77,12 +77,12 @@ def save(
     chosen = plan(config, family, outlines, activations, readers)
     _check_input_scales(chosen, tensors, family)
     # A checkpoint may be saved over itself, but not over what another one links to.
-    folder, needed = destination(path), []
+    folder, needed = destination(path), list[Path]()
     if isinstance(tensors, Checkpoint) and destination(tensors.path) != folder:
         needed += tensors.files
     if side and destination(side) != folder:
         needed += folders.every_file(side)
-    write(path, tensors.items(), chosen, side, needed, overwrite)
+    write(path, tensors.items(), chosen, side, needed, overwrite, reread=chosen.quantised)
 
 
 def _outline(name: str, x: Any, family: Family | None) -> Outline:
@@ -183,6 +183,7 @@ def write(
     base: Path | None,
     needed: Iterable[Path],
     overwrite: bool,
+    reread: Iterable[str] = (),
 ) -> dict[str, str]:
     """Carries out a plan, on tensors that are made one at a time.
 
@@ -193,6 +194,7 @@ def write(
         base: The folder whose other files are carried over.
         needed: Files that must not depend on what is replaced.
         overwrite: As for `save`.
+        reread: Tensors whose values `load` is to check, as it always checks the layouts.
 
     Returns:
         Why each file of `base` that was not carried over was left.
@@ -236,15 +238,14 @@ def write(
             index = {key: names[i] for key, i in places.items()}
             text = json.dumps({"metadata": {"total_size": total}, "weight_map": index}, indent=2)
             (folder / sources.INDEX).write_text(text + "\n")
-        _read_back(folder, chosen)
+        _read_back(folder, reread)
     return side.left
 
 
-def _read_back(folder: Path, chosen: Plan) -> None:
-    """`load` checks a quantised tensor's values only as it reads them."""
+def _read_back(folder: Path, names: Iterable[str]) -> None:
     try:
         written = load(folder)
-        for name in chosen.quantised:
+        for name in names:
             written[name]
     except ValueError as error:
         raise ValueError(f"Nothing was saved, because load would refuse it: {error}") from error

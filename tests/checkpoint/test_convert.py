@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import mxjax as mx
 from mxjax import checkpoint
+from mxjax._families import FAMILIES
 from mxjax.checkpoint import converting, writing
 from mxjax.cli import app
 from tests.checkpoint.fixtures import listing, settings, stored, write
@@ -121,6 +122,17 @@ def test_convert_takes_arrays_as_numpy_saves_them():
     np.savez("wide.npz", **{"a.weight": w.astype("f8")})
     with pytest.raises(ValueError, match=r"is float64\. Save it as float32"):
         checkpoint.convert("wide.npz", "out", "mxfp4")
+
+
+def test_the_manual_lists_each_family_under_its_readers():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    rows = [line.split("|") for line in page.split("## Families")[1].split("\n## ")[0].splitlines()]
+    both, one = ("".join(row[i] for row in rows if len(row) == 5) for i in (2, 3))
+    for name, family in FAMILIES.items():
+        cell = [page, one, both][len(family.readers)]
+        assert f"`{name}`" in cell and (
+            not family.readers or (f"`{name}`\\*" in cell) != family.in_place
+        )
 
 
 def layers(*names, shape=(4, 32)):
