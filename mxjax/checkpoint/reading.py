@@ -54,7 +54,7 @@ class Checkpoint(Mapping[str, Tensor]):
         config: The contents of `config.json`, if there is one.
         files: The absolute paths of the files that the tensors are read from.
         shapes: Each tensor's shape, which is known without reading it.
-        quantised: The names of those that are `MXArray`s.
+        quantised: The names of the quantised ones.
         floating: The names of the other floating-point ones.
     """
 
