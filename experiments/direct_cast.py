@@ -8,7 +8,7 @@ import typer
 import mxjax as mx
 from experiments import corpus, scoring, tables
 from experiments.results import Output, Quick, Row, Seed
-from mxjax.formats import FORMATS
+from mxjax._src.formats import FORMATS
 
 
 def main(

@@ -15,7 +15,7 @@ import mxjax as mx
 from experiments import corpus, llama, scoring, tables
 from experiments.results import Output, Quick, Row, Seed
 from mxjax import analysis
-from mxjax.formats import as_format
+from mxjax._src.formats import as_format
 
 DEVICES = ("gfx950", "gfx1250", "blackwell")
 # Every device for the three main formats, and gfx950 for the others whose sums may be certain.

@@ -6,7 +6,7 @@ from typing import Any
 
 import mxjax as mx
 from experiments.results import Row
-from mxjax._table import markdown
+from mxjax._src.table import markdown
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:

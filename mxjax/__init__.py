@@ -4,16 +4,16 @@ import importlib as _importlib
 from types import ModuleType as _Module
 
 from mxjax import hardware, recipes
-from mxjax.formats import Element, Format
-from mxjax.ops.array import MXArray
-from mxjax.ops.matmul import scaled_matmul
-from mxjax.ops.quantize import dequantize, fake_quantize, quantize
-from mxjax.ops.quantizer import Quantizer
-from mxjax.training.dot import dot_general
-from mxjax.training.einsum import einsum
-from mxjax.training.hadamard import Hadamard
-from mxjax.training.recipe import Matmul, Recipe
-from mxjax.training.transform import transform
+from mxjax._src.formats import Element, Format
+from mxjax._src.matmul.ops import scaled_matmul
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import dequantize, fake_quantize, quantize
+from mxjax._src.quantize.quantizer import Quantizer
+from mxjax._src.training.dot import dot_general
+from mxjax._src.training.einsum import einsum
+from mxjax._src.training.hadamard import Hadamard
+from mxjax._src.training.recipe import Matmul, Recipe
+from mxjax._src.training.transform import transform
 
 __version__ = "0.2.0"
 

@@ -17,7 +17,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from mxjax._measures.tensors import (
+from mxjax._src.measures.tensors import (
     QuantizationError,
     format_errors,
     quantization_error,
@@ -25,13 +25,13 @@ from mxjax._measures.tensors import (
     rounding_noise,
     value_error,
 )
-from mxjax._measures.units import dot_stages, hardware_errors
-from mxjax._table import Table, column
+from mxjax._src.measures.units import dot_stages, hardware_errors
+from mxjax._src.table import Table, column
+from mxjax._src.training.dot import Scaled, as_matrices, linear, transformed
+from mxjax._src.training.recipe import Recipe
 from mxjax.nnx.hooks import Hook, converted, hook_name
 from mxjax.nnx.sharing import succeed
 from mxjax.nnx.surgery import unfrozen
-from mxjax.training.dot import Scaled, as_matrices, linear, transformed
-from mxjax.training.recipe import Recipe
 
 __all__ = [
     "QuantizationError",

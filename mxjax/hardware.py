@@ -5,7 +5,8 @@ accumulators, `gfx1250_f16`, has been recorded. `certain` tells which results do
 is unknown.
 """
 
-from mxjax._hardware.devices import (
+from mxjax._src.matmul.ops import certain
+from mxjax._src.units.devices import (
     MODELS,
     ada,
     blackwell,
@@ -16,9 +17,8 @@ from mxjax._hardware.devices import (
     gfx1250_f16,
     hopper,
 )
-from mxjax._hardware.files import load, save
-from mxjax._hardware.model import Model
-from mxjax.ops.matmul import certain
+from mxjax._src.units.files import load, save
+from mxjax._src.units.model import Model
 
 __all__ = [
     "MODELS",

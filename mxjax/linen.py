@@ -13,10 +13,10 @@ from typing import Any
 from flax import linen as nn
 from jax import Array
 
-from mxjax.training.conv import conv_through
-from mxjax.training.dot import dot_general
-from mxjax.training.recipe import Recipe, checked_recipe
-from mxjax.training.transform import attend
+from mxjax._src.training.conv import conv_through
+from mxjax._src.training.dot import dot_general
+from mxjax._src.training.recipe import Recipe, checked_recipe
+from mxjax._src.training.transform import attend
 
 __all__ = ["Conv", "Dense", "DenseGeneral", "MultiHeadDotProductAttention"]
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import mxjax
 from mxjax import checkpoint, isa
-from mxjax._sources import INDEX
+from mxjax._src.sources import INDEX
 from mxjax.cli import app
 from tests import reference
 from tests.support import normal

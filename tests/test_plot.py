@@ -5,7 +5,7 @@ import pytest
 
 from experiments import figures
 from mxjax import plot
-from mxjax._measures import units
+from mxjax._src.measures import units
 from mxjax.isa import gfx950
 
 

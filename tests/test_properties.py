@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax.ops.quantizer import scale_rules
+from mxjax._src.quantize.quantizer import scale_rules
 from tests.support import (
     DTYPES,
     MATMUL,

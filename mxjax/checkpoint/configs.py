@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mxjax._choices import name_of
-from mxjax._sources import SourceError, read_json
+from mxjax._src.choices import name_of
+from mxjax._src.formats import FORMATS
+from mxjax._src.sources import SourceError, read_json
 from mxjax.checkpoint.layouts import (
     COMPRESSED,
     COMPRESSED_NAMES,
@@ -17,7 +18,6 @@ from mxjax.checkpoint.layouts import (
     QUARK,
     Layout,
 )
-from mxjax.formats import FORMATS
 
 Config = Mapping[str, Any]
 Formats = Callable[[str], Collection[str]]  # The formats that a module of this name may have.

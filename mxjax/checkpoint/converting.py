@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mxjax._families import READERS, Family, family_of, fused_groups
-from mxjax._files import PathLike
-from mxjax._table import by_reason
+from mxjax._src.families import READERS, Family, family_of, fused_groups
+from mxjax._src.files import PathLike
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import FLOATS, quantize
+from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.table import by_reason
+from mxjax._src.training.patterns import Patterns, as_patterns, matches
+from mxjax._src.xla.primitive import CPU_OPTIONS
 from mxjax.checkpoint import folders
 from mxjax.checkpoint.planning import Outline, layout_for, plan
 from mxjax.checkpoint.reading import Checkpoint, load, locate
 from mxjax.checkpoint.selecting import Selection
 from mxjax.checkpoint.serving import Activations, Obstacle, Target, as_readers, refuse
 from mxjax.checkpoint.writing import write
-from mxjax.ops.array import MXArray
-from mxjax.ops.primitive import CPU_OPTIONS
-from mxjax.ops.quantize import FLOATS, quantize
-from mxjax.ops.quantizer import Quantizer, QuantizerLike, as_quantizer
-from mxjax.training.patterns import Patterns, as_patterns, matches
 
 CHUNK = 1 << 17
 

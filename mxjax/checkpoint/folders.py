@@ -10,8 +10,8 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from mxjax import _sources as sources
-from mxjax._files import route
+from mxjax._src import sources
+from mxjax._src.files import route
 from mxjax.checkpoint.layouts import METADATA
 
 # Settings of the source's own quantisation, which would contradict the new ones.

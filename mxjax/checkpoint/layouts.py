@@ -6,7 +6,7 @@ In all of them, the codes along the blocked axis are one little-endian bit strin
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mxjax.formats import FORMATS, Format
+from mxjax._src.formats import FORMATS, Format
 
 
 class Layout(NamedTuple):

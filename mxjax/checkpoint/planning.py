@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mxjax._families import READERS, Family
+from mxjax._src.families import READERS, Family
+from mxjax._src.formats import Format
 from mxjax.checkpoint.layouts import COMPRESSED, GPT_OSS, LAYOUTS, Layout
 from mxjax.checkpoint.serving import Activations, Contents, Obstacle, refuse
-from mxjax.formats import Format
 
 GPT_OSS_SETTINGS = {
     "quant_method": "mxfp4",

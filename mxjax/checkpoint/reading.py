@@ -12,9 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from mxjax import _sources as sources
-from mxjax._files import PathLike
-from mxjax._sources import SourceError, Stored
+from mxjax._src import sources
+from mxjax._src.files import PathLike
+from mxjax._src.formats.format import Format, format_from_fields
+from mxjax._src.quantize.array import MXArray, checked_tensor_scale
+from mxjax._src.quantize.blocks import Blocks, checked_axis
+from mxjax._src.sources import SourceError, Stored
 from mxjax.checkpoint.configs import allowed_layouts
 from mxjax.checkpoint.layouts import (
     FOREIGN_PARTS,
@@ -25,9 +28,6 @@ from mxjax.checkpoint.layouts import (
     VERSION,
     Layout,
 )
-from mxjax.formats.format import Format, format_from_fields
-from mxjax.ops.array import MXArray, checked_tensor_scale
-from mxjax.ops.blocks import Blocks, checked_axis
 
 _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
 _STACKED_PARTS = ("_proj_weight_scale", "_proj_weight_scale_2")

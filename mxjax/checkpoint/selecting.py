@@ -3,9 +3,9 @@
 import dataclasses
 import re
 
-from mxjax._families import Family, ends_with
+from mxjax._src.families import Family, ends_with
+from mxjax._src.training.patterns import matches
 from mxjax.checkpoint.serving import is_embedding
-from mxjax.training.patterns import matches
 
 # Guesses, for a model of no known family. They err towards keeping a layer.
 HEADS = ("output", "proj_out", "head", "classifier", "score", "qa_outputs", "embed_out")

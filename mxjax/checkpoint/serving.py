@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mxjax._choices import check_choice, name_of
-from mxjax._families import READERS, Family, ends_with, fused_groups
+from mxjax._src.choices import check_choice, name_of
+from mxjax._src.families import READERS, Family, ends_with, fused_groups
+from mxjax._src.formats import FORMATS, Format, as_format
 from mxjax.checkpoint.configs import compressed_arguments
 from mxjax.checkpoint.layouts import COMPRESSED_NAMES
-from mxjax.formats import FORMATS, Format, as_format
 
 Target = str | Iterable[str] | None
 Activations = bool | Format | str

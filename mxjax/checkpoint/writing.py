@@ -13,15 +13,15 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from mxjax import _sources as sources
-from mxjax._families import Family, family_of, fused_groups
-from mxjax._files import PathLike, destination, new_file_or_folder
+from mxjax._src import sources
+from mxjax._src.families import Family, family_of, fused_groups
+from mxjax._src.files import PathLike, destination, new_file_or_folder
+from mxjax._src.quantize.array import MXArray
 from mxjax.checkpoint import folders
 from mxjax.checkpoint.layouts import METADATA, VERSION, Layout
 from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
 from mxjax.checkpoint.reading import Checkpoint, load, locate, reciprocal
 from mxjax.checkpoint.serving import Activations, Target, as_readers
-from mxjax.ops.array import MXArray
 
 SHARD_BYTES = 1 << 29
 

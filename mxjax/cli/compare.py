@@ -13,11 +13,11 @@ import numpy as np
 import typer
 
 from mxjax import checkpoint, hardware
-from mxjax._measures import host, sweep, tensors, units
-from mxjax._measures.windows import Unusable
-from mxjax._table import by_reason, columns
+from mxjax._src.formats import FORMATS, Format, as_format
+from mxjax._src.measures import host, sweep, tensors, units
+from mxjax._src.measures.windows import Unusable
+from mxjax._src.table import by_reason, columns
 from mxjax.cli.output import fail, print_table, progress, reporting_errors
-from mxjax.formats import FORMATS, Format, as_format
 
 DEVICE_ROWS = 512
 THREADS = 2

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from mxjax import checkpoint
+from mxjax._src.quantize.quantizer import Quantizer
 from mxjax.cli.output import progress, reporting_errors
-from mxjax.ops.quantizer import Quantizer
 
 Patterns = list[str] | None
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxjax._choices import check_choice
+from mxjax._src.choices import check_choice
 from mxjax.cli.output import print_table, reporting_errors
 from mxjax.isa import INSTRUCTIONS, Layout
 from mxjax.isa.matrix import MatrixInstruction

@@ -10,7 +10,7 @@ import rich.console
 import rich.progress
 import typer
 
-from mxjax._table import Columns, markdown
+from mxjax._src.table import Columns, markdown
 
 T = TypeVar("T")
 # How XLA and Python's threads say so, in a RuntimeError.

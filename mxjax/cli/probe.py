@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mxjax import hardware, probe
-from mxjax._files import check_free
+from mxjax._src.files import check_free
 from mxjax.cli.output import working
 from mxjax.probe.capture import ROWS
 from mxjax.probe.targets import TARGETS

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from mxjax._hardware.dither import AMD_ELEMENTS, Target
-from mxjax._hardware.model import Evidence
-from mxjax.formats import ELEMENTS, Element
+from mxjax._src.formats import ELEMENTS, Element
+from mxjax._src.units.dither import AMD_ELEMENTS, Target
+from mxjax._src.units.model import Evidence
 
 
 class Basis(NamedTuple):

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mxjax._choices import check_choice
-from mxjax.formats import packing
+from mxjax._src.choices import check_choice
+from mxjax._src.formats import packing
+from mxjax._src.quantize.array import checked_codes
 from mxjax.isa.instruction import floats, with_tail, words
 from mxjax.isa.tiling import Tiling
-from mxjax.ops.array import checked_codes
 
 
 class Location(NamedTuple):

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from mxjax._choices import check_choice
-from mxjax._hardware.dither import SEED_READING, SeedReading, dither
-from mxjax.formats import Element, codes, packing
-from mxjax.formats.floats import (
+from mxjax._src.choices import check_choice
+from mxjax._src.formats import Element, codes, packing
+from mxjax._src.formats.floats import (
     INF,
     MAGNITUDE,
     SIGN,
@@ -19,10 +18,11 @@ from mxjax.formats.floats import (
     to_bits,
     unsigned_min,
 )
-from mxjax.formats.fusion import materialize
-from mxjax.formats.rounding import round_to_grid
+from mxjax._src.formats.rounding import round_to_grid
+from mxjax._src.units.dither import SEED_READING, SeedReading, dither
+from mxjax._src.xla.fusion import materialize
+from mxjax._src.xla.primitive import Primitive
 from mxjax.isa.instruction import Instruction, common_shape, floats, selector, words
-from mxjax.ops.primitive import Primitive
 
 NAN_CODES = {"e4m3": 0xFF, "e5m2": 0xFE}
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mxjax._hardware.dither import prng
-from mxjax.formats.floats import wide_types
+from mxjax._src.units.dither import prng
+from mxjax._src.xla.primitive import wide_types
 from mxjax.isa.instruction import Instruction, floats, words
 
 __all__ = ["aiter", "composable_kernel", "hipblaslt", "philox", "primus_turbo"]

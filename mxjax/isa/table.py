@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 import jax.numpy as jnp
 
-from mxjax._hardware.dither import AMD_ELEMENTS, Target
-from mxjax.formats import ELEMENTS
+from mxjax._src.formats import ELEMENTS
+from mxjax._src.units.dither import AMD_ELEMENTS, Target
 from mxjax.isa.instruction import Basis
 from mxjax.isa.narrow import Conversion
 

@@ -5,12 +5,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from mxjax.formats import Format, codes, packing
-from mxjax.formats.floats import INF, MAGNITUDE, NAN, SIGN
+from mxjax._src.formats import Format, codes, packing
+from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN
+from mxjax._src.quantize.scales import Scales
+from mxjax._src.xla.primitive import Primitive
 from mxjax.isa.instruction import common_shape, floats, selector, words
 from mxjax.isa.narrow import Conversion, per_element, scale_code
-from mxjax.ops.primitive import Primitive
-from mxjax.ops.scales import Scales
 
 WAVE = 32
 

@@ -11,12 +11,12 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.training import dot
+from mxjax._src.training.patterns import Patterns, assign
+from mxjax._src.training.recipe import Matmul, Recipe
 from mxjax.nnx.hooks import converted, hook_of, is_frozen, kind_of, stack_shape
 from mxjax.nnx.placement import Repacking, Spec, on_explicit_mesh, part_specs, placed
-from mxjax.ops.array import MXArray
-from mxjax.training import dot
-from mxjax.training.patterns import Patterns, assign
-from mxjax.training.recipe import Matmul, Recipe
 
 
 class Packed(nnx.Variable[MXArray]):

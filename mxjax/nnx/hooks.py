@@ -8,13 +8,13 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.training.conv import conv_through, grouped
+from mxjax._src.training.dot import Axes, Dot, Scaled, dot_general
+from mxjax._src.training.einsum import einsum_through, shared_names
+from mxjax._src.training.recipe import Recipe
+from mxjax._src.training.transform import attend
 from mxjax.nnx.streams import draw
-from mxjax.ops.array import MXArray
-from mxjax.training.conv import conv_through, grouped
-from mxjax.training.dot import Axes, Dot, Scaled, dot_general
-from mxjax.training.einsum import einsum_through, shared_names
-from mxjax.training.recipe import Recipe
-from mxjax.training.transform import attend
 
 Arranged = tuple[Any, Axes, Axes]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from flax import nnx
 
+from mxjax._src.training.recipe import Recipe, checked_recipe
 from mxjax.nnx.surgery import install
-from mxjax.training.recipe import Recipe, checked_recipe
 
 
 class _WithRecipe(nnx.Module):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from mxjax._src.training.hadamard import Hadamard
+from mxjax._src.training.recipe import Matmul
 from mxjax.nnx.hooks import hook_of, modules
 from mxjax.nnx.paths import walk
-from mxjax.training.hadamard import Hadamard
-from mxjax.training.recipe import Matmul
 
 BASIS = re.compile(r"_hadamard\d+(_unsigned|_signs[0-9a-f]+)?$")
 # What PyTorch calls `weight`. If a module has several of these, the first gets that name.

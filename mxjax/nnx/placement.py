@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mxjax.ops.array import MXArray
+from mxjax._src.quantize.array import MXArray
 
 Spec = tuple[Any, ...]
 

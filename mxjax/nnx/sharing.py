@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxjax._families import fused_groups
-from mxjax.formats import Format
+from mxjax._src.families import fused_groups
+from mxjax._src.formats import Format
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import shared_tensor_scale
+from mxjax._src.quantize.quantizer import Quantizer
 from mxjax.nnx.hooks import Hook, hook_of, hooked, is_frozen, kind_of, stack_shape
 from mxjax.nnx.paths import children
 from mxjax.nnx.watching import watch
-from mxjax.ops.array import MXArray
-from mxjax.ops.quantize import shared_tensor_scale
-from mxjax.ops.quantizer import Quantizer
 
 Path = tuple[str, ...]
 

@@ -9,7 +9,9 @@ import jax
 from flax import nnx
 from jax import Array
 
-from mxjax._table import markdown
+from mxjax._src.table import markdown
+from mxjax._src.training.patterns import Patterns, Recipes, assign
+from mxjax._src.training.recipe import Recipe
 from mxjax.nnx.hooks import (
     Hook,
     converted,
@@ -22,8 +24,6 @@ from mxjax.nnx.hooks import (
 )
 from mxjax.nnx.sharing import link, succeed
 from mxjax.nnx.streams import new_stream, source_key
-from mxjax.training.patterns import Patterns, Recipes, assign
-from mxjax.training.recipe import Recipe
 
 _MATMULS = ("forward", "dgrad", "wgrad")
 

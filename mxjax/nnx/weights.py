@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import dequantize
+from mxjax._src.training.patterns import Patterns, as_patterns, matches
 from mxjax.nnx.freezing import install, pack
 from mxjax.nnx.names import BASIS, Place, places, same_name
 from mxjax.nnx.placement import placed, sharding_of
 from mxjax.nnx.sharing import outgrown
-from mxjax.ops.array import MXArray
-from mxjax.ops.quantize import dequantize
-from mxjax.training.patterns import Patterns, as_patterns, matches
 
 
 def weights(model: nnx.Module, prefix: str = "") -> dict[str, Array | MXArray]:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from mxjax._measures.units import Stage
+from mxjax._src.measures.units import Stage
 from mxjax.plot.style import COLOURS, panels
 
 POINTS = 4000

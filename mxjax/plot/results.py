@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mxjax._choices import check_choice
-from mxjax._table import columns
+from mxjax._src.choices import check_choice
+from mxjax._src.table import columns
 from mxjax.plot.style import panels, series
 
 

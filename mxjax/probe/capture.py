@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from mxjax._choices import check_choice
-from mxjax._files import PathLike, new_file_or_folder
-from mxjax._hardware.devices import MODELS
-from mxjax._hardware.files import check_version
-from mxjax._hardware.model import Input, Model
+from mxjax._src.choices import check_choice
+from mxjax._src.files import PathLike, new_file_or_folder
+from mxjax._src.units.devices import MODELS
+from mxjax._src.units.files import check_version
+from mxjax._src.units.model import Input, Model
 from mxjax.probe import questions
 from mxjax.probe.conversions import Comparison, Convert
 from mxjax.probe.jobs import Dot

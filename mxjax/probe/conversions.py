@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mxjax._table import column
+from mxjax._src.table import column
 from mxjax.isa.narrow import Conversion, Narrow, StochasticNarrow
 from mxjax.isa.widen import CrossLaneWiden, WidenToHalf
 from mxjax.probe.jobs import Buffers, operands, wave_launch

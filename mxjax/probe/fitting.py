@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mxjax._files import PathLike
-from mxjax._hardware.devices import MODELS, as_model
-from mxjax._hardware.model import Evidence, Input, Model, attested
-from mxjax.formats import ELEMENTS, Format, as_format
+from mxjax._src.files import PathLike
+from mxjax._src.formats import ELEMENTS, Format, as_format
+from mxjax._src.units.devices import MODELS, as_model
+from mxjax._src.units.model import Evidence, Input, Model, attested
 from mxjax.probe import capture, nans, questions, search
 from mxjax.probe.jobs import Dot
 from mxjax.probe.report import Outcome, Report, verdicts

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mxjax._hardware.dither import AMD_ELEMENTS
-from mxjax._hardware.model import Input
-from mxjax.formats import packing
+from mxjax._src.formats import packing
+from mxjax._src.units.dither import AMD_ELEMENTS
+from mxjax._src.units.model import Input
 from mxjax.isa.layout import Layout
 from mxjax.isa.matrix import MatrixInstruction
 from mxjax.isa.tiling import Tiling

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mxjax._hardware.model import Input, Model
-from mxjax.formats import Element
-from mxjax.formats.element import E8M0
+from mxjax._src.formats import Element
+from mxjax._src.formats.element import E8M0
+from mxjax._src.units.model import Input, Model
 from mxjax.probe.rows import Form, Rows, values
 
 WIDEST_GAP = 54

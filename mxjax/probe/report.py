@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from mxjax._hardware.model import Model
-from mxjax._table import Table, by_reason, column
+from mxjax._src.table import Table, by_reason, column
+from mxjax._src.units.model import Model
 from mxjax.probe import nans, search
 from mxjax.probe.capture import Capture
 from mxjax.probe.jobs import Dot, WaveDot

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mxjax._hardware.accumulate import accumulate_on_host, plan
-from mxjax._hardware.model import Input, Model
-from mxjax._hardware.operand import LONGEST_PIECE, Operand, Piece
-from mxjax.formats import Element
+from mxjax._src.formats import Element
+from mxjax._src.units.accumulate import accumulate_on_host, plan
+from mxjax._src.units.model import Input, Model
+from mxjax._src.units.operand import LONGEST_PIECE, Operand, Piece
 
 HEAD, PART = 512, 2048
 

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from mxjax._hardware.model import Cut, Model
+from mxjax._src.units.model import Cut, Model
 from mxjax.probe.rows import Rows
 
 SAMPLE = 384

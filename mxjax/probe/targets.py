@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mxjax import isa
-from mxjax._hardware.devices import MODELS
-from mxjax._hardware.model import Input
-from mxjax.formats import ELEMENTS, SCALES
+from mxjax._src.formats import ELEMENTS, SCALES
+from mxjax._src.units.devices import MODELS
+from mxjax._src.units.model import Input
 from mxjax.isa.matrix import MatrixInstruction
 from mxjax.isa.narrow import Conversion
 from mxjax.isa.widen import CrossLaneWiden

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax._families import FAMILIES
+from mxjax._src.families import FAMILIES
 from mxjax.checkpoint import converting, writing
 from mxjax.cli import app
 from tests.checkpoint.fixtures import listing, settings, stored, write

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax._sources import INDEX, pinned
+from mxjax._src.sources import INDEX, pinned
 from tests.checkpoint import fixtures
 from tests.checkpoint.damage import damaged_bytes, damaged_json
 from tests.support import normal, quick_if

@@ -7,7 +7,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax._families import FAMILIES
+from mxjax._src.families import FAMILIES
 from tests.support import assert_same_bits
 
 torch = pytest.importorskip("torch", reason="needs the optional extra: pip install '.[peers]'")

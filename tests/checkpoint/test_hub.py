@@ -14,7 +14,7 @@ import safetensors.numpy
 from huggingface_hub import constants, errors
 
 from mxjax import checkpoint
-from mxjax._sources import INDEX, is_weights
+from mxjax._src.sources import INDEX, is_weights
 from mxjax.checkpoint.reading import locate
 
 NAME = "owner/model"

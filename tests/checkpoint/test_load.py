@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax._sources import INDEX
+from mxjax._src.sources import INDEX
 from mxjax.cli import app
 from tests import reference
 from tests.checkpoint import fixtures

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mxjax import checkpoint
-from mxjax._sources import FLOAT8, pinned
+from mxjax._src.sources import FLOAT8, pinned
 from tests.checkpoint import fixtures
 from tests.support import assert_same_bits, normal
 

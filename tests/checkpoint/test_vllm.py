@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from mxjax import checkpoint
-from mxjax._families import FAMILIES
+from mxjax._src.families import FAMILIES
 
 if "MXJAX_VLLM_PYTHON" not in os.environ:
     pytest.skip("MXJAX_VLLM_PYTHON does not name a Python with vLLM", allow_module_level=True)

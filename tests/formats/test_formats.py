@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax.formats import ELEMENTS, FORMATS, packing
+from mxjax._src.formats import ELEMENTS, FORMATS, packing
 from tests import reference
 from tests.support import as_format
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from mxjax.formats import ELEMENTS, floats
-from mxjax.formats.rounding import round_to_grid
+from mxjax._src.formats import ELEMENTS, floats
+from mxjax._src.formats.rounding import round_to_grid
 from tests import reference
 from tests.support import OWN_ELEMENTS, ROUNDINGS
 

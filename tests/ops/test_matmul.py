@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax.ops import backend
+from mxjax._src.matmul import backend
 from tests.support import MATMUL, NAMED, assert_same_bits, normal
 
 ROWS = mx.Quantizer("nvfp4", per_row=True)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 import mxjax as mx
-from mxjax._hardware.model import Input
+from mxjax._src.units.model import Input
 from mxjax.isa.widen import CrossLaneWiden, WidenToHalf
 from mxjax.probe.rows import Form, Rows
 from tests.probe import wave

@@ -8,7 +8,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import hardware, probe
-from mxjax._hardware.model import Input
+from mxjax._src.units.model import Input
 from mxjax.probe import fitting, questions
 from mxjax.probe.rows import Form, Rows
 from tests import reference

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax.ops.noise import random_bits, subkey
+from mxjax._src.quantize.noise import random_bits, subkey
 from tests.support import MATMUL, RECIPES, assert_same_bits, normal, quick_if
 from tests.training import reference
 from tests.training.test_dot import dot_with, three_products

@@ -1,0 +1,1 @@
+"""All that is private. Its names may change in any release."""

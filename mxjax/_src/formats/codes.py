@@ -1,0 +1,69 @@
+"""Codes to float32 bit patterns and back, for elements and for the 16-bit float types."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from mxjax._src.formats.element import Element
+from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN, bits_of, from_bits, to_bits
+
+
+def decode(codes: Array, element: Element) -> tuple[Array, Array]:
+    """The sign bit and the magnitude of each code, as parts of a float32 pattern."""
+    codes = codes.astype(jnp.int32)
+    sign = codes << 32 - element.bits & SIGN if element.signed else jnp.zeros_like(codes)
+    if element.twos_complement:
+        field = jnp.abs(codes << 32 - element.bits >> 32 - element.bits)
+    else:
+        field = codes & element.magnitude_mask
+    magnitude = to_bits(field.astype(jnp.float32) * element.value(1))
+    if element.exponent_bits > 1:
+        normal = (field << 23 - element.mantissa_bits) + (127 - element.bias << 23)
+        magnitude = jnp.where(field < 1 << element.mantissa_bits, magnitude, normal)
+    if element.specials == "fnuz":
+        magnitude = jnp.where(codes == element.nan_code, NAN, magnitude)
+    elif element.specials != "none":
+        magnitude = jnp.where(field > element.max_code, NAN, magnitude)
+    if element.specials == "ieee":
+        magnitude = jnp.where(field == element.max_code + 1, INF, magnitude)
+    return sign, magnitude
+
+
+def attach_sign(sign: Array, code: Array, element: Element) -> Array:
+    """The code of a value, from its sign bit and the code of its magnitude."""
+    if element.twos_complement:
+        return jnp.where(sign < 0, -code, code) & (1 << element.bits) - 1
+    negative = sign < 0 if element.has_negative_zero else (sign < 0) & (code > 0)
+    return jnp.where(negative, code | 1 << element.bits - 1, code)
+
+
+def widen(x: Array) -> Array:
+    """The float32 pattern of a float32, bfloat16 or float16.
+
+    XLA would merge a plain conversion with whatever produced `x`, and skip the rounding to 16 bits.
+    """
+    if x.dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16
+    if x.dtype == jnp.float16:
+        x = lax.optimization_barrier(x)
+    return to_bits(x.astype(jnp.float32))
+
+
+def narrow(bits: Array, dtype: DTypeLike, *, saturate: bool = True) -> Array:
+    """A float32 pattern as `dtype`, rounded to nearest. With `saturate`, finite stays finite."""
+    if dtype == jnp.float32:
+        return from_bits(bits)
+    magnitude = bits & MAGNITUDE
+    if saturate:
+        largest = bits_of(float(jnp.finfo(dtype).max))
+        bits = jnp.where((magnitude > largest) & (magnitude < INF), bits & SIGN | largest, bits)
+    if dtype == jnp.bfloat16:
+        return cut_to_bfloat16(bits + 0x7FFF + (bits >> 16 & 1))
+    stored = lax.bitcast_convert_type(from_bits(bits).astype(dtype), jnp.uint16)
+    nan = (bits >> 16 & 0x8000 | 0x7E00).astype(jnp.uint16)  # Backends differ in which they give.
+    return lax.bitcast_convert_type(jnp.where(magnitude > INF, nan, stored), dtype)
+
+
+def cut_to_bfloat16(bits: Array) -> Array:
+    """The upper half of a float32 pattern."""
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)

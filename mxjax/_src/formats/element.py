@@ -1,0 +1,153 @@
+"""Scalar number formats: the elements of a block, and its scale."""
+
+import dataclasses
+import math
+from typing import Literal, get_args
+
+from mxjax._src.choices import check_choice, name_of
+
+Specials = Literal["none", "nan", "ieee", "fnuz"]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Element:
+    """A small floating-point or fixed-point number format.
+
+    Attributes:
+        exponent_bits: Width of the exponent field.
+        mantissa_bits: Width of the fraction field.
+        bias: Exponent bias; `2**(exponent_bits - 1) - 1` unless given.
+        specials: Which codes are not finite: `"none"`; `"nan"`, the largest magnitude (E4M3);
+            `"ieee"`, the largest exponent (E5M2); or `"fnuz"`, the code of negative zero.
+        signed: Whether there is a sign bit. Only scales go without.
+        twos_complement: Whether negative values are stored as integers store them.
+
+    Examples:
+        >>> Element(1, 2).max, Element.integer(4).max
+        (3.5, 1.75)
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: Specials
+    signed: bool
+    twos_complement: bool
+
+    def __init__(
+        self,
+        exponent_bits: int,
+        mantissa_bits: int,
+        bias: int | None = None,
+        specials: Specials = "none",
+        signed: bool = True,
+        twos_complement: bool = False,
+    ) -> None:
+        check_choice("specials", specials, get_args(Specials))
+        widths = (exponent_bits, mantissa_bits, bias or 0)
+        if not all(isinstance(n, int) for n in widths) or exponent_bits < 1 or mantissa_bits < 0:
+            raise ValueError(
+                "Element needs whole numbers, with exponent_bits >= 1 and mantissa_bits >= 0; got "
+                f"{exponent_bits!r} and {mantissa_bits!r}. For integers use Element.integer(bits)."
+            )
+        if max(exponent_bits, mantissa_bits) > 32 or abs(bias or 0) > 256:
+            raise ValueError(f"An element's widths go up to 32 and its bias to 256; got {widths}.")
+        if not all(flag in (False, True) for flag in (signed, twos_complement)):
+            raise ValueError("An element's signed and twos_complement must be True or False.")
+        if twos_complement and specials != "none" or specials == "ieee" and not mantissa_bits:
+            raise ValueError(f"This element has no codes to spare for specials={specials!r}.")
+        bias = 2 ** (exponent_bits - 1) - 1 if bias is None else bias
+        values = (exponent_bits, mantissa_bits, bias, specials, signed, twos_complement)
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def integer(cls, bits: int) -> "Element":
+        """The symmetric integers of `bits` bits, divided by `2**(bits - 2)` as in MXINT8."""
+        return cls(1, bits - 2, bias=1, twos_complement=True)
+
+    @property
+    def bits(self) -> int:
+        """Width of a code."""
+        return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def magnitude_mask(self) -> int:
+        """The bits of a code below its sign."""
+        return (1 << self.exponent_bits + self.mantissa_bits) - 1
+
+    @property
+    def max_code(self) -> int:
+        """Code of the largest finite value."""
+        reserved = {"nan": 1, "ieee": 1 << self.mantissa_bits}.get(self.specials, 0)
+        return self.magnitude_mask - reserved
+
+    @property
+    def nan_code(self) -> int | None:
+        """Code that a quantiser writes for NaN, if there is one."""
+        return None if self.specials == "none" else self.magnitude_mask + (self.specials == "fnuz")
+
+    @property
+    def has_negative_zero(self) -> bool:
+        """Whether zero keeps its sign."""
+        return self.signed and not self.twos_complement and self.specials != "fnuz"
+
+    @property
+    def emin(self) -> int:
+        """Exponent of the smallest normal value."""
+        return 1 - self.bias
+
+    @property
+    def emax(self) -> int:
+        """Exponent of the largest finite value."""
+        return math.frexp(self.max)[1] - 1
+
+    @property
+    def max(self) -> float:
+        """The largest finite value."""
+        return self.value(self.max_code)
+
+    def value(self, magnitude: int) -> float:
+        """What a finite code without its sign is worth."""
+        binade = max((magnitude >> self.mantissa_bits) - 1, 0)
+        steps = magnitude - (binade << self.mantissa_bits)
+        return math.ldexp(steps, self.emin + binade - self.mantissa_bits)
+
+    @property
+    def name(self) -> str:
+        """The usual name, such as `"e2m1"`; for other formats, the call that builds them."""
+        return name_of(self, ELEMENTS | SCALES) or repr(self)
+
+
+ELEMENTS = {
+    "e4m3": Element(4, 3, specials="nan"),
+    "e5m2": Element(5, 2, specials="ieee"),
+    "e2m3": Element(2, 3),
+    "e3m2": Element(3, 2),
+    "e2m1": Element(2, 1),
+    "int8": Element.integer(8),
+    "e4m3fnuz": Element(4, 3, bias=8, specials="fnuz"),
+    "e5m2fnuz": Element(5, 2, bias=16, specials="fnuz"),
+}
+
+# E8M0 alone has no zero: code 0 is 2^-127. It is therefore handled as an exponent, never decoded.
+E8M0 = Element(8, 0, specials="nan", signed=False)
+
+SCALES = {
+    "e8m0": E8M0,
+    "e4m3": ELEMENTS["e4m3"],
+    "e5m3": Element(5, 3, specials="nan", signed=False),
+}
+
+ML_DTYPES = {
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e2m3": "float6_e2m3fn",
+    "e3m2": "float6_e3m2fn",
+    "e2m1": "float4_e2m1fn",
+    "int8": "int8",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2fnuz": "float8_e5m2fnuz",
+    "e8m0": "float8_e8m0fnu",
+    "e5m3": "float8_e5m3fnu",
+}

@@ -1,0 +1,143 @@
+"""Exact float32 arithmetic on bit patterns.
+
+XLA flushes subnormals on CPUs, divides approximately and keeps excess precision where it likes.
+These functions give the same bits whatever it does. A *magnitude* is the int32 bit pattern of a
+float32 without its sign, so magnitudes are ordered as the numbers are.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from mxjax._src.xla.fusion import materialize
+
+SIGN = -(1 << 31)
+MAGNITUDE = (1 << 31) - 1
+MIN_NORMAL = 1 << 23
+MAX_FINITE = 0x7F7FFFFF
+INF = 0x7F800000
+NAN = 0x7FC00000
+
+
+def to_bits(x: ArrayLike) -> Array:
+    """The int32 bit pattern of a float32."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: ArrayLike) -> Array:
+    """The float32 with this bit pattern."""
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def canonical_bits(x: Array) -> Array:
+    """`to_bits`, with one pattern for every NaN, since backends differ in which they produce."""
+    return jnp.where(jnp.isnan(x), NAN, to_bits(x))
+
+
+def bits_of(value: float) -> int:
+    """The float32 bit pattern of a constant."""
+    return int(np.float32(value).view(np.int32))
+
+
+def power_of_two(exponent: Array) -> Array:
+    """`2**exponent`: float32 from int32, float64 from int64. The result must be normal."""
+    if exponent.dtype == jnp.int64:
+        return (exponent + 1023 << 52).view(jnp.float64)
+    return (exponent + 127 << 23).view(jnp.float32)
+
+
+def unsigned_min(a: Array, b: ArrayLike) -> Array:
+    """The smaller of two int32 patterns, reading a carry into the sign bit as a large number."""
+    return to_bits(jnp.minimum(a.view(jnp.uint32), jnp.asarray(b, jnp.int32).view(jnp.uint32)))
+
+
+def normalize(magnitude: Array) -> Array:
+    """Gives subnormals their leading one, by letting the exponent field go to zero and below."""
+    # A subnormal's bit pattern, read as an integer, is its value times 2^149.
+    shifted = to_bits(magnitude.astype(jnp.float32)) - (149 << 23)
+    return jnp.where(magnitude < MIN_NORMAL, shifted, magnitude)
+
+
+def scale_down(magnitude: Array, exponent: Array) -> Array:
+    """`magnitude / 2**exponent`, but at least 2^-126, which every element format rounds to 0."""
+    offset = exponent << 23
+    return jnp.maximum(normalize(magnitude), offset + MIN_NORMAL) - offset
+
+
+def scale_up(magnitude: Array, exponent: Array) -> Array:
+    """A finite element's `magnitude * 2**exponent`. An overflow carries on into the sign bit."""
+    # Adding 2^23 to a whole number below it leaves that number in the fraction field.
+    units = from_bits(magnitude) * power_of_two(jnp.minimum(exponent + 149, 60))
+    subnormal = to_bits(units + 2.0**23) - bits_of(2.0**23)
+    return jnp.where(subnormal < MIN_NORMAL, subnormal, magnitude + (exponent << 23))
+
+
+def to_float64(magnitude: Array) -> Array:
+    """The value of a magnitude. No float32 is subnormal in float64."""
+    small = magnitude.astype(jnp.float64) * 2.0**-149
+    return jnp.where(magnitude < MIN_NORMAL, small, from_bits(magnitude).astype(jnp.float64))
+
+
+def signed_float64(x: Array) -> Array:
+    """The value of a float32, subnormal or not."""
+    value = to_float64(to_bits(x) & MAGNITUDE)
+    return jnp.where(to_bits(x) < 0, -value, value)
+
+
+def from_float64(value: Array) -> Array:
+    """The magnitude nearest to a float64 that is not negative, with gradual underflow."""
+    units = lax.bitcast_convert_type(value * 2.0**149 + 2.0**52, jnp.int64).astype(jnp.int32)
+    normal = to_bits(value.astype(jnp.float32)) & MAGNITUDE
+    return jnp.where(normal <= MIN_NORMAL, units, normal)
+
+
+def signed_bits(value: Array) -> Array:
+    """The float32 pattern nearest to a float64, with gradual underflow."""
+    return from_float64(jnp.abs(value)) | jnp.where(jnp.signbit(value), jnp.int32(SIGN), 0)
+
+
+def lowest_bit(magnitude: Array) -> Array:
+    """The exponent of the lowest set bit of a normal number; below -126 for a subnormal one."""
+    significand = magnitude | MIN_NORMAL
+    alone = to_bits((significand & -significand).astype(jnp.float32))
+    return (magnitude >> 23) + (alone >> 23) - (127 + 150)
+
+
+def round_to_odd(quotient: Array) -> Array:
+    """The magnitude of a computed float64 quotient, in a form that can be rounded once more.
+
+    A quotient of 26 by 32 bits either is a rounding boundary of an 8-bit format or lies at least
+    2^-41 of itself away. So one within 2^-44 of a float32 is taken to be that float32.
+    """
+    bits = lax.bitcast_convert_type(quotient, jnp.int64) + 256
+    # Rebias the exponent from 1023 to 127. The clamp is for quotients beyond float32.
+    truncated = jnp.clip((bits >> 29) - (896 << 23), MIN_NORMAL, MAX_FINITE).astype(jnp.int32)
+    return truncated | (bits & (1 << 29) - 512 != 0)
+
+
+def divide(magnitude: Array, short: Array, long: Array) -> Array:
+    """`magnitude / (short * long)`, on the right side of every rounding boundary of 8-bit formats.
+
+    The result is within three units in the last place, equals a number of 8 significant bits only
+    if the true quotient does, and never crosses one. So rounding it is rounding the true quotient.
+
+    Args:
+        magnitude: The dividend.
+        short: A float32 of at most 4 significant bits. If it is 0, so is the result.
+        long: Any positive float32.
+    """
+    divisor = normalize(to_bits(long))
+    significand = from_bits(divisor & MIN_NORMAL - 1 | bits_of(1.0))
+    scaled = scale_down(magnitude, (divisor >> 23) - 127)
+    dividend = from_bits(unsigned_min(scaled, bits_of(2.0**100)))
+    # Division in float64 is correctly rounded on every backend; in float32 it is not.
+    inverse = 1 / (short.astype(jnp.float64) * significand.astype(jnp.float64))
+    inverse = materialize(jnp.where(short > 0, inverse, 0).astype(jnp.float32))
+    quotient = to_bits(dividend * inverse)
+    # The nearest boundary, times `short`, times 12 bits of the significand, is exact in float32.
+    boundary = quotient + (1 << 15) & -(1 << 16)
+    multiple, high = from_bits(boundary) * short, from_bits(to_bits(significand) & -(1 << 12))
+    remainder = dividend - multiple * high - multiple * (significand - high)
+    above = jnp.where(remainder > 0, jnp.maximum(quotient, boundary + 1), boundary)
+    return jnp.where(remainder < 0, jnp.minimum(quotient, boundary - 1), above)

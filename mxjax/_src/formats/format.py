@@ -1,0 +1,151 @@
+"""Block formats: an element, a block shape and the scales above them."""
+
+import dataclasses
+import operator
+from typing import Any
+
+from mxjax._src.choices import check_choice, name_of
+from mxjax._src.formats.element import E8M0, ELEMENTS, SCALES, Element
+
+MAX_BLOCK = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Format:
+    """A microscaling format. A value is `element * block scale * tensor scale`.
+
+    Attributes:
+        element: An `Element` or its name.
+        block: Elements per scale; `(n, n)` for square tiles over the last two axes; or `None`
+            for no block scales.
+        scale: Format of the block scales: `"e8m0"`, `"e4m3"` or `"e5m3"`.
+        tensor_scale: Whether a float32 scale stands above the blocks.
+
+    Examples:
+        >>> Format("e2m1", block=16, scale="e4m3", tensor_scale=True).name
+        'nvfp4'
+        >>> Format(Element.integer(4), block=64).bits_per_value
+        4.125
+    """
+
+    element: Element
+    block: int | tuple[int, int] | None
+    scale: Element | None
+    tensor_scale: bool
+
+    def __init__(
+        self,
+        element: Element | str,
+        block: int | tuple[int, int] | None = 32,
+        scale: Element | str | None = "e8m0",
+        tensor_scale: bool = False,
+    ) -> None:
+        element = _checked_element(element)
+        if isinstance(scale, Element):
+            scale = scale.name
+        if block is None:
+            if scale not in (None, "e8m0"):
+                raise ValueError(f"scale={scale!r} needs blocks to scale. Give a block size.")
+            if element.nan_code is None:
+                raise ValueError(
+                    f"{element.name} has no NaN code, so it needs block scales to hold one. "
+                    "Give a block size."
+                )
+        else:
+            block = _checked_block(block)
+            check_choice("scale format", scale, SCALES)
+        object.__setattr__(self, "element", element)
+        object.__setattr__(self, "block", block)
+        object.__setattr__(self, "scale", SCALES[scale] if block and scale else None)
+        object.__setattr__(self, "tensor_scale", bool(tensor_scale))
+
+    @property
+    def tiled(self) -> bool:
+        """Whether blocks are square tiles."""
+        return isinstance(self.block, tuple)
+
+    @property
+    def block_size(self) -> int | None:
+        """Length of a block along one axis."""
+        return self.block[0] if isinstance(self.block, tuple) else self.block
+
+    @property
+    def power_of_two(self) -> bool:
+        """Whether the block scales are E8M0."""
+        return self.scale == E8M0
+
+    @property
+    def bits_per_value(self) -> float:
+        """Storage per value, with its share of the block scale."""
+        size = self.block_size
+        return self.element.bits + (8 / size ** (1 + self.tiled) if size else 0.0)
+
+    @property
+    def name(self) -> str:
+        """The usual name, such as `"mxfp4"`; for other formats, the call that builds them."""
+        return name_of(self, FORMATS) or repr(self)
+
+    def __repr__(self) -> str:
+        element = name_of(self.element, ELEMENTS) or self.element
+        return (
+            f"Format({element!r}, block={self.block}, scale={self.scale and self.scale.name!r}, "
+            f"tensor_scale={self.tensor_scale})"
+        )
+
+
+def _checked_element(element: Element | str) -> Element:
+    if not isinstance(element, Element):
+        check_choice("element format", element, ELEMENTS)
+        return ELEMENTS[element]
+    if element.bits > 8 or not element.signed:
+        raise ValueError(f"Elements must be signed and at most 8 bits wide; got {element}.")
+    # Within this range, every element times every E8M0 scale is exact in float32 or overflows.
+    if not (abs(element.bias) < 64 and element.value(1) >= 2**-22 and 1 <= element.max < 2**64):
+        raise ValueError(
+            f"{element} is out of range: its smallest positive value must be at least 2^-22, and "
+            "its largest between 1 and 2^64. Change its bias or use fewer exponent bits."
+        )
+    return element
+
+
+def _checked_block(block: int | tuple[int, int]) -> int | tuple[int, int]:
+    tiled = isinstance(block, tuple | list)
+    sides = list(block) if isinstance(block, tuple | list) else [block, block]
+    whole = all(hasattr(side, "__index__") for side in sides)
+    if not (whole and len(sides) == 2 and sides[0] == sides[1] and 1 <= sides[0] <= MAX_BLOCK):
+        raise ValueError(
+            f"block must be a size from 1 to {MAX_BLOCK}, a square tile such as (16, 16), or None; "
+            f"got {block!r}."
+        )
+    side = operator.index(sides[0])
+    return (side, side) if tiled else side
+
+
+FORMATS = {
+    "mxfp8_e4m3": Format("e4m3"),
+    "mxfp8_e5m2": Format("e5m2"),
+    "mxfp6_e2m3": Format("e2m3"),
+    "mxfp6_e3m2": Format("e3m2"),
+    "mxfp4": Format("e2m1"),
+    "mxint8": Format("int8"),
+    "nvfp4": Format("e2m1", block=16, scale="e4m3", tensor_scale=True),
+    "fp8_e4m3": Format("e4m3", block=None, tensor_scale=True),
+    "fp8_e5m2": Format("e5m2", block=None, tensor_scale=True),
+    "fp8_e4m3fnuz": Format("e4m3fnuz", block=None, tensor_scale=True),
+    "fp8_e5m2fnuz": Format("e5m2fnuz", block=None, tensor_scale=True),
+}
+_NAMES = FORMATS | {"mxfp8": FORMATS["mxfp8_e4m3"]}
+
+
+def as_format(format: Format | str) -> Format:
+    """Looks a format up by name, unless it is a `Format` already."""
+    if isinstance(format, Format):
+        return format
+    check_choice("format", format, _NAMES)
+    return _NAMES[format]
+
+
+def format_from_fields(fields: dict[str, Any]) -> Format:
+    """Undoes `dataclasses.asdict`."""
+    elements = {key: fields[key] and Element(**fields[key]) for key in ("element", "scale")}
+    return Format(**{**fields, **elements})  # type: ignore[arg-type]

@@ -1,0 +1,73 @@
+"""Codes packed into uint32 words, as GPU registers and checkpoints hold them.
+
+Code `i` of width `w` takes bits `w * i` to `w * i + w - 1` of a little-endian bit string. So the
+first FP4 code is the low nibble, and FP6 codes straddle words.
+"""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mxjax._src.xla.fusion import materialize
+
+
+def word_count(length: int, bits: int) -> int:
+    """How many words hold `length` codes."""
+    return (length * bits + 31) // 32
+
+
+def resize(x: Array, axis: int, length: int) -> Array:
+    """Pads the end of an axis with zeros, or cuts it, to reach `length`."""
+    if x.shape[axis] == length:
+        return x
+    edges = [(0, 0, 0)] * x.ndim
+    edges[axis] = (0, length - x.shape[axis], 0)
+    return lax.pad(x, np.zeros((), x.dtype), edges)
+
+
+def split_axis(x: Array, axis: int, size: int) -> Array:
+    """Cuts an axis, counted from the end, into runs of `size`. Zeros fill the last run."""
+    at = x.ndim + axis
+    runs = (x.shape[at] + size - 1) // size
+    return resize(x, at, runs * size).reshape(*x.shape[:at], runs, size, *x.shape[at + 1 :])
+
+
+def join_axes(x: Array, axis: int, length: int) -> Array:
+    """Undoes `split_axis`, for an axis that had `length` entries."""
+    return resize(lax.collapse(x, x.ndim + axis - 1, x.ndim + axis + 1), axis, length)
+
+
+def _shift(x: Array, bits: int, word: int, direction: int, axis: int) -> Array:
+    """Moves a run's codes up to their places in one of its words (1), or down from there (-1)."""
+    run = 32 // math.gcd(bits, 32)
+    places = jnp.arange(run, dtype=jnp.int32).reshape(run, *[1] * (-1 - axis)) * bits - 32 * word
+    shifts = lax.expand_dims(direction * places, range(x.ndim + axis))
+    up, down = (jnp.maximum(s, 0).astype(jnp.uint32) for s in (shifts, -shifts))
+    if 32 % bits == 0:
+        return x << up if direction > 0 else x >> down
+    return x << up >> down
+
+
+def pack(codes: Array, bits: int, axis: int = -1) -> Array:
+    """Packs codes of `bits` bits along an axis, counted from the end."""
+    common = math.gcd(bits, 32)
+    runs = split_axis(materialize(codes.astype(jnp.uint8)), axis, 32 // common).astype(jnp.uint32)
+    words = [
+        _shift(runs, bits, word, 1, axis).sum(axis, dtype=jnp.uint32)
+        for word in range(bits // common)
+    ]
+    return join_axes(jnp.stack(words, axis), axis, word_count(codes.shape[axis], bits))
+
+
+def unpack(words: Array, bits: int, length: int, axis: int = -1) -> Array:
+    """The first `length` codes along an axis, counted from the end, as uint32."""
+    count = bits // math.gcd(bits, 32)
+    runs = split_axis(words, axis, count)
+    pieces = [
+        _shift(lax.index_in_dim(runs, word, runs.ndim + axis), bits, word, -1, axis)
+        for word in range(count)
+    ]
+    return join_axes(functools.reduce(jnp.bitwise_or, pieces) & (1 << bits) - 1, axis, length)

@@ -1,0 +1,65 @@
+"""The one routine that rounds a number onto the grid of a small format."""
+
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxjax._src.formats.element import Element
+from mxjax._src.formats.floats import INF, MIN_NORMAL, bits_of, from_bits, to_bits
+
+Rounding = Literal["nearest_even", "nearest_away", "nearest_toward_zero", "truncate", "stochastic"]
+
+
+class Rounded(NamedTuple):
+    """One grid point, spelled both ways. The compiler drops whichever goes unused."""
+
+    magnitude: Array
+    code: Array
+
+
+def round_to_grid(
+    magnitude: Array,
+    element: Element,
+    rounding: Rounding = "nearest_even",
+    random_bits: Array | None = None,
+) -> Rounded:
+    """Rounds float32 magnitudes to `element`, as if its exponent had no upper limit.
+
+    To saturate, limit the magnitude beforehand. To overflow, limit the code afterwards.
+
+    Args:
+        magnitude: Bit patterns of numbers from 0 to 2^100.
+        element: The target format.
+        rounding: Which neighbour to take.
+        random_bits: For stochastic rounding, uint32. As on AMD's chips, the top
+            `23 - mantissa_bits` bits are added just below the last kept bit, and the sum is cut.
+    """
+    dropped = 23 - element.mantissa_bits
+    lowest = bits_of(2.0**element.emin)
+    binade = jnp.maximum(magnitude & INF, lowest)
+    binades_below = binade - lowest >> dropped  # The code at which this binade starts counting.
+    if rounding == "nearest_even":
+        # A float32 this large has the grid's step as its last place, so adding it rounds.
+        anchor = binade + (dropped << 23)
+        total = from_bits(magnitude) + from_bits(anchor)
+        return Rounded(to_bits(total - from_bits(anchor)), to_bits(total) - anchor + binades_below)
+
+    # The other modes add an offset below the last kept bit of the significand, and cut.
+    shift = binade - (magnitude & INF) >> 23
+    whole = magnitude & MIN_NORMAL - 1 | MIN_NORMAL
+    significand, half = lax.shift_right_logical(whole, shift), 1 << dropped - 1
+    offset: Array | int
+    match rounding:
+        case "truncate":
+            offset = 0
+        case "nearest_away":
+            offset = half
+        case "nearest_toward_zero":
+            offset = half - (significand << shift == whole).astype(jnp.int32)
+        case "stochastic":
+            assert random_bits is not None
+            offset = to_bits(random_bits >> 32 - dropped)
+    steps = significand + offset >> dropped
+    step = from_bits(binade - (element.mantissa_bits << 23))
+    return Rounded(to_bits(steps.astype(jnp.float32) * step), steps + binades_below)

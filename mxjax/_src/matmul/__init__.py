@@ -1,0 +1,1 @@
+"""The scaled matmul, from operands to the backend or a matrix unit."""

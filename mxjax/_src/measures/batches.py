@@ -1,0 +1,133 @@
+"""Quantising and decoding matrices of any shape, with programs that are compiled for one.
+
+Rows are cut into *runs*, which hold whole blocks of every named format and fill whole words. Runs
+are then independent of each other, so they are stacked into batches of a fixed size.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mxjax._src.formats import Format, floats
+from mxjax._src.measures.tensors import clips
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.parts import encode, unpack
+from mxjax._src.quantize.quantizer import as_quantizer
+from mxjax._src.units.model import Input
+from mxjax._src.units.operand import Operand, Piece
+from mxjax._src.xla.primitive import wide_types
+
+RUN = 32
+RUNS = 2048  # In a batch, which should stay in cache.
+
+
+class Quantized(NamedTuple):
+    """A matrix in some format. Each row is padded with zeros to whole runs."""
+
+    values: np.ndarray
+    clipped: np.ndarray
+    codes: np.ndarray
+    scales: np.ndarray | None
+    tensor_scale: np.ndarray | None
+
+
+def run_count(length: int) -> int:
+    """How many runs hold a row."""
+    return (length + RUN - 1) // RUN
+
+
+def quantized(rows: np.ndarray, format: Format, largest: np.float32) -> Quantized:
+    """Quantises finite float32 rows of a tensor whose largest magnitude is `largest`."""
+    if format.tiled or RUN % (format.block_size or 1):
+        raise ValueError(f"Blocks must divide {RUN} values of a row; got {format}.")
+    kernel = functools.partial(_quantize, largest=largest, format=format)
+    return Quantized(*_by_batches(kernel, run_count(rows.shape[1]), (rows, RUN)))
+
+
+def piece(x: Quantized, format: Format) -> Piece:
+    """Quantised rows as a matrix unit sees them."""
+    scales = x.scales, RUN // (format.block_size or RUN)
+    kernel = functools.partial(_piece, input=Input.of(format))
+    fields = _by_batches(kernel, x.codes.shape[1] // RUN, (x.codes, RUN), scales)
+    return Piece(*(np.ascontiguousarray(field.T)[None] for field in fields))  # type: ignore[arg-type]
+
+
+def decoded(
+    data: np.ndarray, scales: np.ndarray | None, tensor_scale: np.ndarray | None, format: Format
+) -> np.ndarray:
+    """Rows of packed `data` as float32, padded to whole runs. Each value has its own scales."""
+    width = RUN if format.element.bits == 8 else format.element.bits
+    single = Format(format.element, 1 if format.block else None, format.scale, format.tensor_scale)
+    kernel = functools.partial(_decode, format=single)
+    count = (data.shape[1] + width - 1) // width
+    return _by_batches(kernel, count, (data, width), (scales, RUN), (tensor_scale, RUN))[0]
+
+
+def _by_batches(
+    kernel: Callable[..., Any], count: int, *inputs: tuple[np.ndarray | None, int]
+) -> list[Any]:
+    """Applies `kernel` to matrices with `count` runs in a row, each with its width of a run.
+
+    Of the kernel's results, those with a row for each run become matrices again.
+    """
+    first = inputs[0][0]
+    assert first is not None
+    rows, runs = len(first), len(first) * count
+    size = (runs + RUNS - 1) // RUNS * RUNS
+
+    def stack(x: np.ndarray, width: int) -> np.ndarray:
+        padded = np.zeros((size, width), x.dtype)
+        padded[:runs].reshape(rows, -1)[:, : x.shape[1]] = x
+        return padded
+
+    def unstack(*parts: Array | None) -> np.ndarray | None:
+        if parts[0] is None or parts[0].ndim == 0:
+            return None if parts[0] is None else np.asarray(parts[0])
+        whole = np.asarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)  # type: ignore[arg-type]
+        return whole[:runs].reshape(rows, -1)
+
+    stacked = [None if x is None else stack(x, width) for x, width in inputs]
+    with wide_types():
+        results = [
+            kernel(*(None if x is None else x[start : start + RUNS] for x in stacked))
+            for start in range(0, size, RUNS)
+        ]
+    return list(map(unstack, *results))
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def _quantize(runs: Array, largest: Array, format: Format) -> tuple[Array | None, ...]:
+    how = as_quantizer(format), -1, jax.default_backend()
+    tensor_scale = None
+    if format.tensor_scale:
+        tensor_scale = encode(largest[None], None, None, *how).tensor_scale
+    parts = encode(runs, None, tensor_scale, *how)
+    scaled = parts.scales.divide(parts.blocks.split(floats.to_bits(runs)) & floats.MAGNITUDE)
+    results = (
+        parts.values(runs.dtype),
+        clips(floats.from_bits(scaled), format),
+        parts.code.astype(jnp.uint8),
+        None if parts.scales.block is None else parts.scales.block.astype(jnp.uint8),
+    )
+    return *(None if x is None else x.reshape(RUNS, -1) for x in results), tensor_scale
+
+
+@functools.partial(jax.jit, static_argnames="input")
+def _piece(codes: Array, scales: Array | None, input: Input) -> list[Array]:
+    operand = Operand(
+        codes[..., None], None if scales is None else scales[..., None], input, True, RUN
+    )
+    return [field[..., 0] for field in operand.whole()]
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def _decode(
+    data: Array, scales: Array | None, tensor_scale: Array | None, format: Format
+) -> list[Array]:
+    array = MXArray(data, scales, tensor_scale, format, -1, RUN)
+    return [unpack(array).values(jnp.dtype(jnp.float32))]

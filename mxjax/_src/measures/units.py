@@ -1,0 +1,156 @@
+"""What a matrix unit does to a matmul, and to a single dot product."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mxjax._src.formats import Format
+from mxjax._src.matmul import units
+from mxjax._src.matmul.ops import checked_operands, scaled_matmul
+from mxjax._src.measures.tensors import ratio
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import dequantize, quantize
+from mxjax._src.quantize.parts import unpack
+from mxjax._src.quantize.quantizer import QuantizerLike
+from mxjax._src.table import Table, column
+from mxjax._src.units.accumulate import stages
+from mxjax._src.units.devices import as_model
+from mxjax._src.units.model import Model
+from mxjax._src.units.operand import Operand
+from mxjax._src.xla.primitive import wide_types
+
+LONGEST_DOT = 256
+FEW_PRODUCTS = 1 << 23  # Up to here, optimising a matmul takes longer than running it.
+
+_unoptimised_matmul = jax.jit(
+    scaled_matmul,
+    static_argnames="hardware",
+    compiler_options={"xla_backend_optimization_level": 0},
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class HardwareError:
+    """How a device's results differ from the ideal ones for the same quantised operands.
+
+    Attributes:
+        device: The model's name.
+        evidence: The model's evidence.
+        format: The format of both operands.
+        differing: The share of outputs with other bits.
+        median_ulps: The median error, in units in the last place of the ideal result.
+        p99_ulps: The 99th percentile of the same.
+        bias: The mean error over the RMS result.
+        shrinkage: The least-squares share by which results are pulled towards zero.
+        relative_to_quantization: The RMS error over the RMS error of quantising the operands.
+    """
+
+    device: str = column("device")
+    evidence: str = column("evidence")
+    format: str = column("format")
+    differing: float = column("differ", ".1%")
+    median_ulps: float = column("median ULPs", ".0f")
+    p99_ulps: float = column("99% ULPs", ".0f")
+    bias: float = column("bias", ".1e")
+    shrinkage: float = column("shrinkage", ".1e")
+    relative_to_quantization: float = column("error / quantising", ".1e")
+
+
+def hardware_errors(
+    x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Model | str]
+) -> Table[HardwareError]:
+    """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
+    a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
+    few = a.size * b.shape[-1] <= FEW_PRODUCTS
+    product = _unoptimised_matmul if few else scaled_matmul
+    rounded = np.asarray(product(a, b, hardware="ideal"))
+    exact = np.asarray(x, float) @ np.asarray(w, float)
+    return Table(
+        hardware_error(model, a.format, np.asarray(product(a, b, hardware=model)), rounded, exact)
+        for model in (as_model(model, "hardware_errors") for model in models)
+    )
+
+
+def hardware_error(
+    model: Model, format: Format, found: np.ndarray, rounded: np.ndarray, exact: np.ndarray
+) -> HardwareError:
+    """From a product by `model`, the same in ideal arithmetic, and the unquantised one."""
+    ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
+    error, size = found.astype(float) - ideal, _rms(ideal)
+    median, p99 = np.percentile(np.abs(error) / ulp, [50, 99]).tolist()
+    return HardwareError(
+        model.name,
+        model.evidence,
+        format.name,
+        float(np.mean(error != 0)),
+        median,
+        p99,
+        ratio(float(error.mean()), size),
+        ratio(0 - float(np.mean(error * ideal)), size**2),
+        ratio(_rms(error), _rms(ideal - exact)),
+    )
+
+
+def _rms(x: np.ndarray) -> float:
+    return math.sqrt(np.mean(np.square(x)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A number that a matrix unit cuts on its way through a dot product."""
+
+    device: str = column("device")
+    step: int = column("step", "d")
+    term: str = column("term")
+    exact: float = column("exact", ".17g")
+    kept: float = column("kept", ".17g")
+
+
+def dot_stages(
+    a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Model | str
+) -> Table[Stage]:
+    """Follows `scaled_matmul` of one row and one column through the unit, up to any tensor scale.
+
+    Terms that are zero are left out. The last row's `kept` is the result.
+
+    Examples:
+        >>> a = quantize(jnp.array([[16.0, -1.625]]), "mxfp8")
+        >>> b = quantize(jnp.array([[8.0], [0.3125]]), "mxfp8", axis=0)
+        >>> [(s.exact, s.kept) for s in dot_stages(a, b, hardware="gfx950")][1]
+        (-0.5078125, -0.5)
+    """
+    a, b, c = checked_operands(a, b, c)
+    model, length = as_model(hardware, "dot_stages"), a.shape[-1]
+    finite = all(
+        np.isfinite(x).all() for x in (dequantize(a), dequantize(b), 0 if c is None else c)
+    )
+    if (a.size, b.size) != (length, length) or not 0 < length <= LONGEST_DOT or not finite:
+        raise ValueError(
+            f"dot_stages follows one row and one column of 1 to {LONGEST_DOT} finite values; got "
+            f"{a} and {b}. Quantise a slice."
+        )
+    labels: list[tuple[int, str]] = []
+
+    def run(a: MXArray, b: MXArray, c: Array | None) -> Array:
+        pairs = []
+
+        def follow(a: Operand, b: Operand, c: Array, model: Model, _: Any) -> Array:
+            for step, term, exact, kept in stages(a, b, c, model):
+                labels.extend((step, name) for name in term)
+                pairs.append(jnp.stack([exact.ravel(), kept.ravel()], -1))
+            return c
+
+        units.run(follow, unpack(a), unpack(b), c, model, None)
+        return jnp.concatenate(pairs)
+
+    with wide_types():
+        found = np.asarray(jax.jit(run)(a, b, c)).tolist()
+    rows = (Stage(str(model), *label, *pair) for label, pair in zip(labels, found, strict=True))
+    return Table(row for row in rows if row.exact or row.term == "total")

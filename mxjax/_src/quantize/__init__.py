@@ -1,0 +1,1 @@
+"""Quantised arrays, quantisers and their stages."""

@@ -1,0 +1,260 @@
+"""`MXArray`: a quantised tensor, stored packed."""
+
+import dataclasses
+import functools
+import json
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mxjax._src.formats import Element, Format, as_format, packing
+from mxjax._src.formats.element import ML_DTYPES
+from mxjax._src.formats.format import format_from_fields
+from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MXArray:
+    """A quantised tensor. Make one with `quantize`, `from_codes` or `from_ml_dtypes`.
+
+    It is a pytree, and `vmap` and `scan` may add and remove leading axes.
+
+    Attributes:
+        data: The elements. Codes of 8 bits are uint8; narrower ones are packed along `axis` into
+            uint32 words, lowest bits first.
+        scales: uint8 codes, one per block, or `None` for a format without blocks.
+        tensor_scale: float32, a scalar or one per row, or `None`.
+        format: The `Format`.
+        axis: The blocked axis, counted from the end.
+        length: The number of elements along that axis.
+    """
+
+    data: Array
+    scales: Array | None
+    tensor_scale: Array | None
+    format: Format = dataclasses.field(metadata=_STATIC)
+    axis: int = dataclasses.field(metadata=_STATIC)
+    length: int = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: ArrayLike,
+        scales: ArrayLike | None,
+        format: Format | str,
+        axis: int = -1,
+        tensor_scale: ArrayLike | None = None,
+    ) -> "MXArray":
+        """Packs existing codes.
+
+        Args:
+            codes: One element code per value, in the low bits of an integer.
+            scales: One scale code per block, or `None` for a format without blocks.
+            format: A `Format` or its name.
+            axis: The axis along which blocks run.
+            tensor_scale: A multiplier for the tensor or for each row, where the format has one.
+
+        Examples:
+            >>> MXArray.from_codes(np.arange(8), np.array([127]), "mxfp4")
+            MXArray(mxfp4[8], axis=-1, 5 bytes)
+        """
+        format = as_format(format)
+        codes = checked_codes("codes", codes, format.element.bits)
+        blocks = Blocks(codes.shape, format, checked_axis(axis, codes.shape, format))
+        array = cls(
+            _store_jitted(codes, format.element.bits, blocks.axis),
+            None if scales is None else checked_codes("scales", scales, 8),
+            checked_tensor_scale(tensor_scale, blocks),
+            format,
+            blocks.axis,
+            codes.shape[blocks.axis],
+        )
+        array.check()
+        return array
+
+    @classmethod
+    def from_ml_dtypes(
+        cls,
+        elements: ArrayLike,
+        scales: ArrayLike | None,
+        format: Format | str,
+        axis: int = -1,
+        tensor_scale: ArrayLike | None = None,
+    ) -> "MXArray":
+        """As `from_codes`, for elements and scales of the matching ml_dtypes types."""
+        format = as_format(format)
+        if scales is not None and format.scale is not None:
+            scales = _view_as_codes("scales", scales, format.scale)
+        codes = _view_as_codes("elements", elements, format.element)
+        return cls.from_codes(codes, scales, format, axis, tensor_scale)
+
+    def to_ml_dtypes(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The elements and the block scales, as NumPy arrays of their ml_dtypes types.
+
+        MXINT8 elements are int8, 64 times their value. `tensor_scale` is float32 already.
+        """
+        elements = np.asarray(self.codes).view(_ml_dtype(self.format.element))
+        if self.format.scale is None:
+            return elements, None
+        return elements, np.asarray(self.scales).view(_ml_dtype(self.format.scale))
+
+    @property
+    def codes(self) -> Array:
+        """One uint8 code per element."""
+        return _codes_jitted(self)
+
+    @property
+    def mT(self) -> "MXArray":
+        """The array with its last two axes swapped, still packed."""
+        if self.ndim < 2:
+            raise ValueError(f"{self} has no two axes to swap.")
+        scale, axis = self.tensor_scale, {-1: -2, -2: -1}.get(self.axis, self.axis)
+        if scale is not None and scale.ndim > self.ndim - 2:
+            scale = align_leading(scale, self.ndim).mT
+        scales = None if self.scales is None else self.scales.mT
+        return MXArray(self.data.mT, scales, scale, self.format, axis, self.length)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the tensor that this stands for."""
+        shape = list(self.data.shape)
+        shape[self.axis] = self.length
+        return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.data.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that elements and scales take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def check(self) -> None:
+        """Raises unless the leaves fit each other, which mapping over the wrong axis breaks."""
+        bits = self.format.element.bits
+        stored = self.length if bits == 8 else packing.word_count(self.length, bits)
+        if self.ndim < -self.axis or self.data.shape[self.axis] != stored:
+            raise ValueError(
+                f"This MXArray has lost its blocked axis {self.axis}, of length {self.length}. "
+                "Slice, map and scan only over the axes before that one."
+            )
+        blocks = Blocks(self.shape, self.format, self.axis)
+        expected = blocks.scales_shape if self.format.scale else None
+        found = None if self.scales is None else self.scales.shape
+        if found != expected:
+            raise ValueError(
+                f"{self.format.name} of shape {self.shape}, blocked along axis {self.axis}, needs "
+                f"{f'scales of shape {expected}' if expected else 'scales=None'}; got {found}."
+            )
+
+    def __repr__(self) -> str:
+        if not all(hasattr(x, "dtype") for x in [self.data, *jax.tree.leaves(self)]):
+            return f"MXArray({self.format.name}, {self.data}, {self.scales}, {self.tensor_scale})"
+        shape = ",".join(map(str, self.shape))
+        return f"MXArray({self.format.name}[{shape}], axis={self.axis}, {self.nbytes} bytes)"
+
+
+def store(codes: Array, bits: int, axis: int) -> Array:
+    """Codes as `MXArray.data` holds them."""
+    return codes.astype(jnp.uint8) if bits == 8 else packing.pack(codes, bits, axis)
+
+
+def load(array: MXArray, length: int) -> Array:
+    """The codes of an array, as unsigned integers, padded with zeros to `length`."""
+    bits = array.format.element.bits
+    if bits == 8:
+        return packing.resize(array.data, array.axis, length)
+    return packing.unpack(array.data, bits, length, array.axis)
+
+
+_store_jitted = jax.jit(store, static_argnums=(1, 2))
+_codes_jitted = jax.jit(lambda array: load(array, array.length).astype(jnp.uint8))
+
+
+def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Array | None:
+    """A caller's tensor scale as float32, once it is known to fit the tensor."""
+    if tensor_scale is None:
+        return None
+    if not blocks.format.tensor_scale:
+        raise ValueError(
+            f"{blocks.format.name} has no tensor scale. Leave tensor_scale out, or use a format "
+            "that has one, such as nvfp4."
+        )
+    shape = np.shape(tensor_scale)
+    stacks = [
+        blocks.shape[:n] for n in range(len(blocks.shape) + min(blocks.axis, *blocks.axes, 0) + 1)
+    ]
+    if shape not in stacks and (blocks.format.tiled or shape != blocks.rows_shape):
+        rows = "" if blocks.format.tiled else f", or one per row with shape {blocks.rows_shape}"
+        raise ValueError(f"tensor_scale must be a scalar{rows}; got shape {shape}.")
+    if isinstance(tensor_scale, jax.core.Tracer):
+        return tensor_scale.astype(jnp.float32)
+    values = np.asarray(tensor_scale, np.float32)
+    if not np.all((values > 0) & (values < np.inf)):
+        raise ValueError(f"tensor_scale must be positive and finite; got {tensor_scale}.")
+    return jnp.asarray(values)
+
+
+def checked_codes(what: str, codes: Any, bits: int) -> Array:
+    """A caller's codes as uint8, once they are known to fit in `bits`."""
+    codes = codes if isinstance(codes, Array) else np.asarray(codes)
+    if not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise TypeError(
+            f"{what} must be integer codes; got {codes.dtype}. Use MXArray.from_ml_dtypes for "
+            "typed elements, or quantize for values."
+        )
+    if isinstance(codes, jax.core.Tracer):
+        return codes.astype(jnp.uint8) & (1 << bits) - 1
+    if codes.size and not 0 <= int(codes.min()) <= int(codes.max()) < 1 << bits:
+        raise ValueError(
+            f"{what} must lie from 0 to {(1 << bits) - 1}, one code per entry; got values from "
+            f"{codes.min()} to {codes.max()}. Unpack packed bytes, and view signed ones as uint8."
+        )
+    return jnp.asarray(codes.astype(jnp.uint8))
+
+
+def _ml_dtype(element: Element) -> np.dtype:
+    if element.name not in ML_DTYPES:
+        raise ValueError(f"ml_dtypes has no type for {element.name}. Use codes and from_codes.")
+    name = ML_DTYPES[element.name]
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def _view_as_codes(what: str, values: Any, element: Element) -> Any:
+    values = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
+    if values.dtype != _ml_dtype(element):
+        raise TypeError(f"This format's {what} are {_ml_dtype(element)}; got {values.dtype}.")
+    if isinstance(values, np.ndarray) or element.bits == 8:
+        return values.view(np.uint8)
+    return jax.lax.bitcast_convert_type(values, jnp.uint4)
+
+
+def _from_json(text: bytes) -> tuple[Format, int, int]:
+    fields, axis, length = json.loads(text)
+    return format_from_fields(fields), axis, length
+
+
+_to_json = functools.partial(json.dumps, default=dataclasses.asdict)
+jax.export.register_pytree_node_serialization(
+    MXArray,
+    serialized_name="mxjax.MXArray",
+    serialize_auxdata=lambda static: _to_json(static).encode(),
+    deserialize_auxdata=_from_json,
+    from_children=lambda static, leaves: MXArray(*leaves, *static),
+)

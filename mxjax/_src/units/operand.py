@@ -1,0 +1,159 @@
+"""Operands as a matrix unit sees them, and the loop over tiles of their product."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxjax._src.formats import codes, floats
+from mxjax._src.formats.element import E8M0
+from mxjax._src.formats.packing import resize, split_axis
+from mxjax._src.units.model import Input
+from mxjax._src.xla.fusion import materialize
+
+LONGEST_PIECE = 128
+NO_EXPONENT = -450  # Any sum with it is below every real one; twice it is still float64's.
+NOT_FINITE = 10_000  # The sums that it spoils are never used.
+
+
+class Piece(NamedTuple):
+    """Decoded numbers `values * 2**exponents`, all as `[batch, k, rows]`.
+
+    Attributes:
+        values: float32: elements times their scale's significand.
+        exponents: int32: their scale's exponent.
+        nominal: int16: that plus the element's own exponent, with subnormals not normalised. It is
+            `NO_EXPONENT` for zeros and `NOT_FINITE` for infinities and NaNs.
+    """
+
+    values: Array
+    exponents: Array
+    nominal: Array
+
+    def lowest_bits(self) -> Array:
+        """The exponent of the lowest set bit of each number, as int16."""
+        low = floats.lowest_bit(floats.to_bits(self.values) & floats.MAGNITUDE) + self.exponents
+        return jnp.where(self.values == 0, -NO_EXPONENT, low).astype(jnp.int16)
+
+    def extremes(self, size: int) -> tuple[Array, Array]:
+        """The lowest set bit and the largest nominal exponent in each run of `size` along k."""
+        padding = [(0, 0), (0, -self.values.shape[1] % size), (0, 0)]
+        low = jnp.pad(self.lowest_bits(), padding, constant_values=-NO_EXPONENT)
+        top = jnp.pad(self.nominal, padding, constant_values=NO_EXPONENT)
+        low, top = materialize((low, top))
+        return materialize((split_axis(low, -2, size).min(2), split_axis(top, -2, size).max(2)))
+
+    def exact(self) -> Array:
+        """The numbers themselves, in float64."""
+        scales = floats.power_of_two(self.exponents.astype(jnp.int64))
+        return self.values.astype(jnp.float64) * scales
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A batch of matrices. They stay codes until a piece is needed, so that pieces stay in cache.
+
+    Attributes:
+        codes: uint8 `[batch, K, rows]`, with zeros up to a multiple of `LONGEST_PIECE` along K.
+        scales: uint8 `[batch, blocks, rows]`, or `None`.
+        input: The format.
+        signed: Whether a scale's sign bit counts.
+        length: K without the padding.
+    """
+
+    codes: Array
+    scales: Array | None
+    input: Input = dataclasses.field(metadata={"static": True})
+    signed: bool = dataclasses.field(metadata={"static": True})
+    length: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> "Operand":
+        """From codes that are not padded yet."""
+        length = codes.shape[1]
+        padded = resize(codes, 1, math.ceil(length / LONGEST_PIECE) * LONGEST_PIECE)
+        return cls(materialize(padded), scales, input, signed, length)
+
+    def pieces(self, size: int) -> int:
+        """How many pieces of `size` cover K."""
+        return math.ceil(self.length / size)
+
+    def whole(self) -> Piece:
+        """All of K."""
+        return self.piece(0, self.length)
+
+    def piece(self, index: Array | int, size: int) -> Piece:
+        """The `index`th run of `size` along K."""
+        element, block, scale = self.input
+        stored, scales = lax.dynamic_slice_in_dim(self.codes, index * size, size, 1), None
+        if self.scales is not None and block is not None:
+            scales = self.scales.take((index * size + jnp.arange(size)) // block, 1, mode="clip")
+        # A slice that joined the loops that follow would keep them from being vectorised.
+        stored, scales = materialize((stored, scales))
+        sign, magnitude = codes.decode(stored, element)
+        values, exponents = floats.from_bits(sign | magnitude), jnp.zeros_like(magnitude)
+        own = jnp.maximum(_exponent(values), element.emin)
+        if scales is not None and scale == E8M0:
+            exponents = scales.astype(jnp.int32) - 127
+            values = jnp.where(exponents == 128, jnp.nan, values)
+        elif scales is not None and scale is not None:
+            sign, magnitude = codes.decode(scales, scale)
+            factor = floats.from_bits(sign | magnitude if self.signed else magnitude)
+            exponents = jnp.clip(_exponent(factor), scale.emin, scale.emax)
+            values *= factor * floats.power_of_two(-exponents)
+        nominal = jnp.where(values == 0, NO_EXPONENT, own + exponents)
+        nominal = jnp.where(jnp.isfinite(values), nominal, NOT_FINITE)
+        return Piece(values, exponents, nominal.astype(jnp.int16))
+
+
+def _exponent(x: Array) -> Array:
+    return (floats.to_bits(x) >> 23 & 0xFF) - 127
+
+
+def contract(a: Array, b: Array) -> Array:
+    """The backend's product of `[batch, K, M]` and `[batch, K, N]`."""
+    return lax.dot_general(a, b, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
+
+
+def by_tiles(
+    function: Callable[[Operand, Operand, Array], Array],
+    a: Operand,
+    b: Operand,
+    c: Array,
+    outputs: int,
+    longest: int,
+) -> Array:
+    """Maps `function` over tiles of about `outputs` results, with no side over `longest`."""
+    batch, m, n = c.shape
+    width = _even_share(n, min(max(math.isqrt(outputs), outputs // m), longest), 16)
+    height = _even_share(m, min(outputs // width, longest))
+    depth = min(outputs // (width * height), longest // max(width, height))
+    tile = (_even_share(batch, depth), height, width)
+    if tile == c.shape:
+        return function(a, b, c)
+    counts = [math.ceil(size / side) for size, side in zip(c.shape, tile, strict=True)]
+
+    def one_tile(index: Array, result: Array) -> Array:
+        # Slices that would run over the edge move back, and overlap the tile before.
+        start = [i * side for i, side in zip(jnp.unravel_index(index, counts), tile, strict=True)]
+
+        def cut(operand: Operand, axis: int) -> Operand:
+            where = (start[0], jnp.zeros_like(index), start[axis])
+            return jax.tree.map(
+                lambda x: lax.dynamic_slice(x, where, (tile[0], x.shape[1], tile[axis])), operand
+            )
+
+        piece = function(cut(a, 1), cut(b, 2), lax.dynamic_slice(c, start, tile))
+        return lax.dynamic_update_slice(result, piece, start)
+
+    return lax.fori_loop(0, math.prod(counts), one_tile, jnp.zeros_like(c))
+
+
+def _even_share(size: int, limit: int, multiple: int = 1) -> int:
+    share = math.ceil(size / math.ceil(size / max(limit, 1)))
+    return min(size, math.ceil(share / multiple) * multiple)

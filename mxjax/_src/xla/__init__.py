@@ -1,0 +1,1 @@
+"""Primitives, sharding, and every workaround for the compiler."""

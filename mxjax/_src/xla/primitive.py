@@ -1,0 +1,127 @@
+"""Turns a function of arrays into a JAX primitive with every rule that JAX asks for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+# XLA keeps to 256-bit vectors by default. Only an outermost jit, as in an eager call, gets more.
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+Mapped = tuple[tuple[int | None, ...], ...]
+
+
+@contextlib.contextmanager
+def wide_types() -> Iterator[None]:
+    """Traces with 64-bit types and standard promotion, whatever the caller has configured."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+class Primitive:
+    """One equation in a jaxpr, defined by a function that takes pytrees and static keywords.
+
+    Args:
+        name: What the jaxpr shows.
+        function: Returns a pytree of arrays. It is traced with 64-bit types on, and is told the
+            `platform` that it is lowered for: `"cpu"`, or `None` for any other.
+        tangent: Maps `(primals, tangents)` and the keywords to the tangent of a single result.
+            Zero tangents are `None`. Without this rule, the results are constants.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], tangent: Callable[..., Array] | None = None
+    ) -> None:
+        self.function, self.tangent = function, tangent
+        self.primitive = primitive = core.Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._types)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        for platform in (None, "cpu"):
+            lowering = mlir.lower_fun(functools.partial(self._trace, platform=platform))
+            mlir.register_lowering(primitive, lowering, platform=platform)
+
+    def __call__(self, *args: Any, **params: Any) -> Sequence[Array]:
+        """Binds the primitive, and returns the leaves of its result."""
+        leaves, tree = jax.tree.flatten(vary_together(args))
+        return self.primitive.bind(*leaves, tree=tree, mapped=(), **params)
+
+    def _trace(self, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
+        def flat(leaves: Sequence[Array]) -> list[Array]:
+            return jax.tree.leaves(self.function(*tree.unflatten(leaves), **params))
+
+        with wide_types():
+            return _vmap(flat, mapped)(leaves)
+
+    def _types(self, *avals: Any, **params: Any) -> list[Any]:
+        # Tracing carries shardings and manual axes through, as a hand-written rule would have to.
+        trace = functools.partial(self._trace, platform=None, **params)
+        return [aval.update(weak_type=False) for aval in jax.make_jaxpr(trace)(*avals).out_avals]
+
+    def _run(self, *leaves: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return _compiled(self.primitive, **params)(*leaves)
+
+    def _batch(self, leaves: Any, axes: Any, *, mapped: Mapped, **params: Any) -> tuple[Any, Any]:
+        # The lowering applies the vmap, so each example keeps its own tensor scale and noise.
+        results = self.primitive.bind(*leaves, mapped=(*mapped, tuple(axes)), **params)
+        return results, [0] * len(results)
+
+    def _jvp(self, leaves: Any, dots: Any, *, tree: Any, mapped: Mapped, **params: Any) -> Any:
+        results = self.primitive.bind(*leaves, tree=tree, mapped=mapped, **params)
+        if (tangent := self.tangent) is None:
+            return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+        dots = [
+            None if isinstance(dot, ad.Zero) or not jnp.issubdtype(x.dtype, jnp.floating) else dot
+            for x, dot in zip(leaves, dots, strict=True)
+        ]
+
+        def flat(leaves: Sequence[Array], dots: Sequence[Array | None]) -> Array:
+            return tangent(tree.unflatten(leaves), tree.unflatten(dots), **params)
+
+        return results, [_vmap(flat, mapped, arguments=2)(tuple(leaves), tuple(dots))]
+
+
+def _vmap(function: Callable[..., Any], mapped: Mapped, arguments: int = 1) -> Callable[..., Any]:
+    for axes in mapped:
+        function = jax.vmap(function, in_axes=(axes,) * arguments)
+    return function
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(primitive: core.Primitive, **params: Any) -> Callable[..., list[Array]]:
+    def bind(*leaves: Array) -> list[Array]:
+        return primitive.bind(*leaves, **params)
+
+    bind.__name__ = primitive.name
+    return jax.jit(bind, compiler_options=CPU_OPTIONS)
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which any leaf differs between devices."""
+    traced = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in traced))
+
+
+def vary_together(tree: Any) -> Any:
+    """Makes all leaves vary alike, so that a replicated one's gradient is summed over devices."""
+    if not (axes := varying_axes(tree)):
+        return tree
+
+    def cast(x: Array) -> Array:
+        missing = tuple(axes - varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)

@@ -1,1 +1,0 @@
-"""Quantised tensors, and the JAX primitives that make, read and multiply them."""
