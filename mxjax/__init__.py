@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _Module
 
-from mxjax import hardware, recipes
+from mxjax import hardware, recipes, stages
 from mxjax._src.formats import Element, Format
 from mxjax._src.matmul.ops import scaled_matmul
 from mxjax._src.quantize.array import MXArray
@@ -33,6 +33,7 @@ __all__ = [
     "quantize",
     "recipes",
     "scaled_matmul",
+    "stages",
     "transform",
 ]
 

@@ -17,6 +17,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.measures.tensors import (
     QuantizationError,
     format_errors,
@@ -27,7 +28,7 @@ from mxjax._src.measures.tensors import (
 )
 from mxjax._src.measures.units import dot_stages, hardware_errors
 from mxjax._src.table import Table, column
-from mxjax._src.training.dot import Scaled, as_matrices, linear, transformed
+from mxjax._src.training.dot import as_matrices, linear, transformed
 from mxjax._src.training.recipe import Recipe
 from mxjax.nnx.hooks import Hook, converted, hook_name
 from mxjax.nnx.sharing import succeed
@@ -163,7 +164,7 @@ def _measure(
     errors: dict[str, QuantizationError] = collections.defaultdict(QuantizationError)
     key, forward = jax.random.key(seed), recipe.forward
     for x, weights in calls:
-        w = weights.values if isinstance(weights, Scaled) else weights
+        w = weights.x if isinstance(weights, Operand) else weights
         rotated = transformed(forward, (x, w), (-1, -2), key, 0)
         named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
         for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):

@@ -11,7 +11,7 @@ from mxjax import analysis
 from mxjax import nnx as mxnn
 from mxjax._src.formats import FORMATS
 from mxjax._src.measures import host, sweep, windows
-from mxjax._src.units.operand import Piece
+from mxjax._src.units.matrices import Piece
 from tests.nnx.models import Block, stacked
 from tests.support import assert_same_bits, normal, quick_if
 

@@ -87,6 +87,8 @@ def mxjax(case: Case, jit: bool = True) -> Run:
         return _step(case, lambda model: convert(model, RECIPES[format], rngs=nnx.Rngs(0)))
     if case.work.startswith("layer"):
         if case.work == "layer without bfloat16":
+            from mxjax._src.matmul import backend
+
             backend.cpu_multiplies_bfloat16 = lambda: False  # type: ignore[assignment]
         recipe = mx.recipes.mxfp8() if format == "mxfp8" else mx.recipes.ocp(format)
         return _layer(functools.partial(mx.dot_general, recipe=recipe), case, jit)

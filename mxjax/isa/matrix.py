@@ -146,7 +146,6 @@ def _multiply(
     layouts: Layouts,
     formats: tuple[Format, Format],
     c_mod: int,
-    platform: str | None,
 ) -> Array:
     def read(layout: Layout, registers: Array | None, format: Format) -> Array:
         if registers is not None:

@@ -232,7 +232,6 @@ def _narrow(
     flush: bool,
     flush_results: bool,
     reading: SeedReading,
-    platform: str | None,
 ) -> Array:
     element, bits = instruction.element, codes.widen(x)
     if "2xpk16" in instruction.name:

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format, codes, packing
 from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN
-from mxjax._src.quantize.scales import Scales
+from mxjax._src.formats.scales import Scales
 from mxjax._src.xla.primitive import Primitive
 from mxjax.isa.instruction import common_shape, floats, selector, words
 from mxjax.isa.narrow import Conversion, per_element, scale_code
@@ -147,7 +147,6 @@ def _widen(
     scale_sel: int | None,
     saturate: bool,
     flush: bool,
-    platform: str | None,
 ) -> Array:
     element, dtype = instruction.element, instruction.dtype
     if scale_sel is None:
@@ -157,7 +156,7 @@ def _widen(
         code_of_scale = (scale[..., lane] >> 8 * byte & 0xFF).astype(jnp.int32)
     stored = packing.unpack(src >> sel * instruction.bits, element.bits, instruction.count)
     shape = jnp.broadcast_shapes(stored.shape, (*scale.shape, 1))
-    scales = Scales(Format(element), per_element(code_of_scale[..., None], shape), None)
+    scales = Scales(Format(element), per_element(code_of_scale[..., None], shape))
     bits = scales.times_block(*codes.decode(per_element(stored, shape), element), in_range=False)
     bits = jnp.where(bits & MAGNITUDE > INF, NAN | SIGN, bits).reshape(shape)
     result = codes.narrow(bits, dtype, saturate=saturate)

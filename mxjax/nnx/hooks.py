@@ -8,9 +8,10 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.training.conv import conv_through, grouped
-from mxjax._src.training.dot import Axes, Dot, Scaled, dot_general
+from mxjax._src.training.dot import Axes, Dot, dot_general
 from mxjax._src.training.einsum import einsum_through, shared_names
 from mxjax._src.training.recipe import Recipe
 from mxjax._src.training.transform import attend
@@ -155,7 +156,7 @@ class Hook(nnx.Module):
         """The weights, with the tensor scale of their group if they have one and are floats."""
         if self.share is None or not isinstance(weights, Array | np.ndarray):
             return weights
-        return Scaled(jnp.asarray(weights), self.share(self, weights))
+        return Operand(jnp.asarray(weights), self.share(self, weights))
 
     def unquantised(self, *args: Any, **kwargs: Any) -> Array:
         """The call as Flax makes it."""

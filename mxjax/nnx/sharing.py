@@ -49,14 +49,14 @@ def _format(layer: Any) -> Format | None:
     if (hook := hook_of(layer)) is None or not kind_of(layer) or isinstance(layer, nnx.Conv):
         return None
     forward = hook.recipe.forward
-    if (rhs := forward.rhs) is None or forward.transform or rhs.per_row or rhs.scale_rule == "unit":
+    if not isinstance(rhs := forward.rhs, Quantizer) or forward.transform or rhs.per_row:
         return None
-    return _untiled(rhs.format) if rhs.format.tensor_scale else None
+    return _untiled(rhs.format) if rhs.measures_tensor else None
 
 
 @functools.cache
 def _untiled(format: Format) -> Format:
-    return dataclasses.replace(format, block=format.block_size)
+    return format.along(-2)
 
 
 def _alike(layers: Iterable[Any]) -> list[list[Any]]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from mxjax._src.formats import Element
 from mxjax._src.units.accumulate import accumulate_on_host, plan
+from mxjax._src.units.matrices import LONGEST_PIECE, Matrices, Piece
 from mxjax._src.units.model import Input, Model
-from mxjax._src.units.operand import LONGEST_PIECE, Operand, Piece
 
 HEAD, PART = 512, 2048
 
@@ -144,8 +144,8 @@ def _table(input: Input, signed: bool) -> Piece:
     """Every code of a format under every scale code, decoded, as `[code, scale]`."""
     grid: Any = np.indices((256, 256), np.uint8)
     codes, scales = grid.reshape(2, 1, 1, -1)
-    operand = Operand(codes, scales if input.scale else None, input, signed, 1)
-    piece = jax.jit(Operand.whole, compiler_options={"xla_backend_optimization_level": 0})(operand)
+    operand = Matrices(codes, scales if input.scale else None, input, signed, 1)
+    piece = jax.jit(Matrices.whole, compiler_options={"xla_backend_optimization_level": 0})(operand)
     return Piece(*(np.asarray(x).reshape(256, 256) for x in piece))  # type: ignore[arg-type]
 
 

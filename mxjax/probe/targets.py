@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mxjax import isa
-from mxjax._src.formats import ELEMENTS, SCALES
+from mxjax._src.formats import ELEMENTS, NARROW_SCALES
 from mxjax._src.units.devices import MODELS
 from mxjax._src.units.model import Input
 from mxjax.isa.matrix import MatrixInstruction
@@ -25,7 +25,9 @@ ALL = (*FP8, "e3m2", "e2m3", "e2m1")
 def _forms(
     names: tuple[str, ...], k: int, block: int | None = None, scale: str = "e8m0"
 ) -> list[Form]:
-    inputs = [Input(ELEMENTS[name], block, SCALES[scale] if block else None) for name in names]
+    inputs = [
+        Input(ELEMENTS[name], block, NARROW_SCALES[scale] if block else None) for name in names
+    ]
     return [Form(a, b, k) for a, b in itertools.product(inputs, inputs)]
 
 
@@ -75,7 +77,9 @@ def _instructions(target: str) -> list[Any]:
 
 def _scaled(op: MatrixInstruction) -> list[WaveDot]:
     legal = {pair for unit in MODELS[op.target].units for pair in unit.inputs}
-    inputs = [Input(ELEMENTS[e], op.block, s) for s in SCALES.values() for e in _elements(op)]
+    inputs = [
+        Input(ELEMENTS[e], op.block, s) for s in NARROW_SCALES.values() for e in _elements(op)
+    ]
     pairs = (pair for pair in itertools.product(inputs, inputs) if pair in legal)
     return [WaveDot(f"v_{op.name}", Form(a, b, op.shape[2]), op) for a, b in pairs]
 

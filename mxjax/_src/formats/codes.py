@@ -1,16 +1,27 @@
 """Codes to float32 bit patterns and back, for elements and for the 16-bit float types."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from mxjax._src.formats.element import Element
+from mxjax._src.formats.element import Codebook, Element
 from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN, bits_of, from_bits, to_bits
+from mxjax._src.xla.tables import look_up
 
 
 def decode(codes: Array, element: Element) -> tuple[Array, Array]:
     """The sign bit and the magnitude of each code, as parts of a float32 pattern."""
     codes = codes.astype(jnp.int32)
+    if isinstance(element, Codebook):
+        unused = [np.nan] * ((1 << element.bits) - len(element.values))
+        bits = look_up(np.array([*element.values, *unused], np.float32).view(np.int32), codes)
+        return bits & SIGN, bits & MAGNITUDE
+    if element.exponent_bits == 8:  # A float32's leading bits, but for E8M0's least value.
+        magnitude = codes << 23 - element.mantissa_bits & MAGNITUDE
+        if element.signed:
+            return codes << 32 - element.bits & SIGN, magnitude
+        return jnp.zeros_like(codes), jnp.where(codes == 255, NAN, jnp.maximum(magnitude, 1 << 22))
     sign = codes << 32 - element.bits & SIGN if element.signed else jnp.zeros_like(codes)
     if element.twos_complement:
         field = jnp.abs(codes << 32 - element.bits >> 32 - element.bits)

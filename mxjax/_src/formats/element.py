@@ -2,9 +2,14 @@
 
 import dataclasses
 import math
-from typing import Literal, get_args
+import reprlib
+from typing import Any, Literal, get_args
+
+import numpy as np
+from jax import Array
 
 from mxjax._src.choices import check_choice, name_of
+from mxjax._src.xla.tables import count_below, look_up
 
 Specials = Literal["none", "nan", "ieee", "fnuz"]
 
@@ -66,6 +71,16 @@ class Element:
         """The symmetric integers of `bits` bits, divided by `2**(bits - 2)` as in MXINT8."""
         return cls(1, bits - 2, bias=1, twos_complement=True)
 
+    @staticmethod
+    def codebook(values: Any) -> "Element":
+        """The element whose codes stand for these 2 to 256 values, in rising order.
+
+        Examples:
+            >>> Element.codebook([-1, -0.4, 0, 0.3, 1]).bits
+            3
+        """
+        return Codebook(values)
+
     @property
     def bits(self) -> int:
         """Width of a code."""
@@ -118,6 +133,62 @@ class Element:
         """The usual name, such as `"e2m1"`; for other formats, the call that builds them."""
         return name_of(self, ELEMENTS | SCALES) or repr(self)
 
+    @property
+    def grid(self) -> np.ndarray:
+        """Every finite value, as float32 in rising order."""
+        values = np.array([self.value(code) for code in range(self.max_code + 1)], np.float32)
+        return np.concatenate([-values[:0:-1], values]) if self.signed else values
+
+    def neighbours(self, x: Array) -> tuple[Array, Array]:
+        """The ends of the `grid`'s interval that holds each of `x`, or that is nearest to it.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> print(*Element(2, 1).neighbours(jnp.array([-0.7, 3.0, 9.0])))
+            [-1.  3.  4.] [-0.5  4.   6. ]
+        """
+        grid = self.grid
+        below = count_below(grid[1:-1], x)
+        return look_up(grid[:-1], below), look_up(grid[1:], below)
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Codebook(Element):
+    """An element that is a table. Its `exponent_bits` are 0."""
+
+    values: tuple[float, ...]
+
+    def __init__(self, values: Any) -> None:
+        table = np.unique(np.asarray(values, np.float32)) + np.float32(0)
+        if (
+            np.ndim(values) != 1
+            or not 2 <= len(table) <= 256
+            or not 2**-20 < abs(table).max() < 2**20
+        ):
+            raise ValueError(
+                "A codebook needs a list of 2 to 256 different finite values, the largest in size "
+                f"between 2^-20 and 2^20; got {reprlib.repr(values)}."
+            )
+        fields = 0, (len(table) - 1).bit_length() - 1, 0, "none", True, False, tuple(table.tolist())
+        vars(self).update(zip((f.name for f in dataclasses.fields(self)), fields, strict=True))
+
+    @property
+    def max(self) -> float:
+        """The largest magnitude."""
+        return float(abs(self.grid).max())
+
+    @property
+    def grid(self) -> np.ndarray:
+        return np.array(self.values, np.float32)
+
+    def __repr__(self) -> str:
+        return f"Element.codebook([{', '.join(map(str, self.grid))}])"
+
+
+def element_from_fields(fields: dict[str, Any]) -> Element:
+    """Undoes `dataclasses.asdict`."""
+    return Codebook(fields["values"]) if "values" in fields else Element(**fields)
+
 
 ELEMENTS = {
     "e4m3": Element(4, 3, specials="nan"),
@@ -128,15 +199,27 @@ ELEMENTS = {
     "int8": Element.integer(8),
     "e4m3fnuz": Element(4, 3, bias=8, specials="fnuz"),
     "e5m2fnuz": Element(5, 2, bias=16, specials="fnuz"),
+    # QLoRA's quantiles of a normal distribution, to the four places that torchao has.
+    "nf4": Codebook(
+        [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]  # noqa: RUF005
+        + [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1]
+    ),
 }
 
 # E8M0 alone has no zero: code 0 is 2^-127. It is therefore handled as an exponent, never decoded.
 E8M0 = Element(8, 0, specials="nan", signed=False)
+FLOAT32, BFLOAT16 = Element(8, 23, specials="ieee"), Element(8, 7, specials="ieee")
 
-SCALES = {
+# Those that matrix units take.
+NARROW_SCALES = {
     "e8m0": E8M0,
     "e4m3": ELEMENTS["e4m3"],
     "e5m3": Element(5, 3, specials="nan", signed=False),
+}
+SCALES = NARROW_SCALES | {
+    "float16": Element(5, 10, specials="ieee"),
+    "bfloat16": BFLOAT16,
+    "float32": FLOAT32,
 }
 
 ML_DTYPES = {
@@ -150,4 +233,5 @@ ML_DTYPES = {
     "e5m2fnuz": "float8_e5m2fnuz",
     "e8m0": "float8_e8m0fnu",
     "e5m3": "float8_e5m3fnu",
+    **{name: name for name in ("float16", "bfloat16", "float32")},
 }

@@ -47,6 +47,11 @@ def power_of_two(exponent: Array) -> Array:
     return (exponent + 127 << 23).view(jnp.float32)
 
 
+def exponent(x: Array) -> Array:
+    """The exponent field of a float32, less its bias."""
+    return (to_bits(x) >> 23 & 0xFF) - 127
+
+
 def unsigned_min(a: Array, b: ArrayLike) -> Array:
     """The smaller of two int32 patterns, reading a carry into the sign bit as a large number."""
     return to_bits(jnp.minimum(a.view(jnp.uint32), jnp.asarray(b, jnp.int32).view(jnp.uint32)))

@@ -4,8 +4,18 @@ import dataclasses
 import operator
 from typing import Any
 
+import numpy as np
+
 from mxjax._src.choices import check_choice, name_of
-from mxjax._src.formats.element import E8M0, ELEMENTS, SCALES, Element
+from mxjax._src.formats.element import (
+    E8M0,
+    ELEMENTS,
+    NARROW_SCALES,
+    SCALES,
+    Codebook,
+    Element,
+    element_from_fields,
+)
 
 MAX_BLOCK = 1 << 16
 
@@ -16,9 +26,10 @@ class Format:
 
     Attributes:
         element: An `Element` or its name.
-        block: Elements per scale; `(n, n)` for square tiles over the last two axes; or `None`
+        block: Elements per scale; `(rows, columns)` for tiles over the last two axes; or `None`
             for no block scales.
-        scale: Format of the block scales: `"e8m0"`, `"e4m3"` or `"e5m3"`.
+        scale: Format of the block scales: `"e8m0"`, `"e4m3"`, `"e5m3"`, `"float32"`, `"bfloat16"`,
+            `"float16"`, or any small float as an `Element` or its name.
         tensor_scale: Whether a float32 scale stands above the blocks.
 
     Examples:
@@ -41,10 +52,8 @@ class Format:
         tensor_scale: bool = False,
     ) -> None:
         element = _checked_element(element)
-        if isinstance(scale, Element):
-            scale = scale.name
         if block is None:
-            if scale not in (None, "e8m0"):
+            if scale not in (None, "e8m0", E8M0):
                 raise ValueError(f"scale={scale!r} needs blocks to scale. Give a block size.")
             if element.nan_code is None:
                 raise ValueError(
@@ -53,21 +62,45 @@ class Format:
                 )
         else:
             block = _checked_block(block)
-            check_choice("scale format", scale, SCALES)
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "block", block)
-        object.__setattr__(self, "scale", SCALES[scale] if block and scale else None)
+        object.__setattr__(self, "scale", _checked_scale(scale, element) if block else None)
         object.__setattr__(self, "tensor_scale", bool(tensor_scale))
 
     @property
     def tiled(self) -> bool:
-        """Whether blocks are square tiles."""
+        """Whether blocks are tiles."""
         return isinstance(self.block, tuple)
 
     @property
     def block_size(self) -> int | None:
-        """Length of a block along one axis."""
-        return self.block[0] if isinstance(self.block, tuple) else self.block
+        """Length of a block along one axis; for a tile, along the last."""
+        return self.block[-1] if isinstance(self.block, tuple) else self.block
+
+    def along(self, axis: int) -> "Format":
+        """The format of the vectors along axis -1 or -2, in which a tile is many blocks."""
+        return (
+            dataclasses.replace(self, block=self.block[axis])
+            if isinstance(self.block, tuple)
+            else self
+        )
+
+    @property
+    def mT(self) -> "Format":
+        """The format with the sides of any tiles swapped."""
+        return (
+            dataclasses.replace(self, block=self.block[::-1])
+            if isinstance(self.block, tuple)
+            else self
+        )
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it is of the kind that matrix units take, whose products are exact in float32."""
+        return not isinstance(self.element, Codebook) and self.scale in (
+            None,
+            *NARROW_SCALES.values(),
+        )
 
     @property
     def power_of_two(self) -> bool:
@@ -77,18 +110,19 @@ class Format:
     @property
     def bits_per_value(self) -> float:
         """Storage per value, with its share of the block scale."""
-        size = self.block_size
-        return self.element.bits + (8 / size ** (1 + self.tiled) if size else 0.0)
+        return self.element.bits + (
+            self.scale.bits / int(np.prod(self.block or 1)) if self.scale else 0.0
+        )
 
     @property
     def name(self) -> str:
         """The usual name, such as `"mxfp4"`; for other formats, the call that builds them."""
-        return name_of(self, FORMATS) or repr(self)
+        return name_of(self, _NAMES) or repr(self)
 
     def __repr__(self) -> str:
-        element = name_of(self.element, ELEMENTS) or self.element
+        element, scale = (name_of(x, ELEMENTS | SCALES) or x for x in (self.element, self.scale))
         return (
-            f"Format({element!r}, block={self.block}, scale={self.scale and self.scale.name!r}, "
+            f"Format({element!r}, block={self.block}, scale={scale!r}, "
             f"tensor_scale={self.tensor_scale})"
         )
 
@@ -97,6 +131,8 @@ def _checked_element(element: Element | str) -> Element:
     if not isinstance(element, Element):
         check_choice("element format", element, ELEMENTS)
         return ELEMENTS[element]
+    if isinstance(element, Codebook):
+        return element
     if element.bits > 8 or not element.signed:
         raise ValueError(f"Elements must be signed and at most 8 bits wide; got {element}.")
     # Within this range, every element times every E8M0 scale is exact in float32 or overflows.
@@ -108,17 +144,33 @@ def _checked_element(element: Element | str) -> Element:
     return element
 
 
+def _checked_scale(scale: Element | str | None, element: Element) -> Element:
+    if not isinstance(scale, Element):
+        check_choice("scale format", scale, names := SCALES | ELEMENTS)
+        scale = names[str(scale)]
+    if scale == E8M0 and 0 not in element.grid:
+        raise ValueError("E8M0 has no zero, so this codebook needs one. Or use scale='float32'.")
+    small = not isinstance(scale, Codebook) and scale.bits <= 8 and abs(scale.bias) < 64
+    spare = scale.bits < 8 or scale.signed or scale.nan_code
+    if scale not in SCALES.values() and not (small and spare and scale.max < 2**64):
+        raise ValueError(
+            f"{scale.name} cannot be a scale. Use a float of at most 8 bits, with a bias below 64, "
+            f"values below 2^64 and a code to spare for NaN; or one of: {', '.join(SCALES)}."
+        )
+    return scale
+
+
 def _checked_block(block: int | tuple[int, int]) -> int | tuple[int, int]:
     tiled = isinstance(block, tuple | list)
     sides = list(block) if isinstance(block, tuple | list) else [block, block]
     whole = all(hasattr(side, "__index__") for side in sides)
-    if not (whole and len(sides) == 2 and sides[0] == sides[1] and 1 <= sides[0] <= MAX_BLOCK):
+    if not (whole and len(sides) == 2 and 1 <= min(sides) <= max(sides) <= MAX_BLOCK):
         raise ValueError(
-            f"block must be a size from 1 to {MAX_BLOCK}, a square tile such as (16, 16), or None; "
+            f"block must be a size from 1 to {MAX_BLOCK}, a tile such as (16, 16), or None; "
             f"got {block!r}."
         )
-    side = operator.index(sides[0])
-    return (side, side) if tiled else side
+    rows, columns = map(operator.index, sides)
+    return (rows, columns) if tiled else rows
 
 
 FORMATS = {
@@ -134,7 +186,7 @@ FORMATS = {
     "fp8_e4m3fnuz": Format("e4m3fnuz", block=None, tensor_scale=True),
     "fp8_e5m2fnuz": Format("e5m2fnuz", block=None, tensor_scale=True),
 }
-_NAMES = FORMATS | {"mxfp8": FORMATS["mxfp8_e4m3"]}
+_NAMES = FORMATS | {"mxfp8": FORMATS["mxfp8_e4m3"], "nf4": Format("nf4", 64, "float32")}
 
 
 def as_format(format: Format | str) -> Format:
@@ -147,5 +199,7 @@ def as_format(format: Format | str) -> Format:
 
 def format_from_fields(fields: dict[str, Any]) -> Format:
     """Undoes `dataclasses.asdict`."""
-    elements = {key: fields[key] and Element(**fields[key]) for key in ("element", "scale")}
+    elements = {
+        key: fields[key] and element_from_fields(fields[key]) for key in ("element", "scale")
+    }
     return Format(**{**fields, **elements})  # type: ignore[arg-type]

@@ -3,12 +3,14 @@
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from mxjax._src.formats.element import Element
+from mxjax._src.formats.element import Codebook, Element
 from mxjax._src.formats.floats import INF, MIN_NORMAL, bits_of, from_bits, to_bits
+from mxjax._src.xla.tables import count_below, look_up
 
-Rounding = Literal["nearest_even", "nearest_away", "nearest_toward_zero", "truncate", "stochastic"]
+Mode = Literal["nearest_even", "nearest_away", "nearest_toward_zero", "truncate", "stochastic"]
 
 
 class Rounded(NamedTuple):
@@ -21,7 +23,7 @@ class Rounded(NamedTuple):
 def round_to_grid(
     magnitude: Array,
     element: Element,
-    rounding: Rounding = "nearest_even",
+    rounding: Mode = "nearest_even",
     random_bits: Array | None = None,
 ) -> Rounded:
     """Rounds float32 magnitudes to `element`, as if its exponent had no upper limit.
@@ -42,6 +44,8 @@ def round_to_grid(
     if rounding == "nearest_even":
         # A float32 this large has the grid's step as its last place, so adding it rounds.
         anchor = binade + (dropped << 23)
+        if not element.mantissa_bits:  # Binades then start at odd codes as well as at even ones.
+            anchor += binades_below & 1
         total = from_bits(magnitude) + from_bits(anchor)
         return Rounded(to_bits(total - from_bits(anchor)), to_bits(total) - anchor + binades_below)
 
@@ -63,3 +67,25 @@ def round_to_grid(
     steps = significand + offset >> dropped
     step = from_bits(binade - (element.mantissa_bits << 23))
     return Rounded(to_bits(steps.astype(jnp.float32) * step), steps + binades_below)
+
+
+def round_to_table(x: Array, book: Codebook, rounding: Mode, random_bits: Array | None) -> Array:
+    """The codes of float32 values, saturating. Under `"nearest_even"` a tie goes down."""
+    low, high = np.array(book.values[:-1]), np.array(book.values[1:])
+    if rounding == "stochastic":
+        assert random_bits is not None
+        code = count_below(book.grid[1:-1], x)
+        start, step = (look_up(t.astype(np.float32), code) for t in (low, high - low))
+        return code + (x - start > ((random_bits >> 9).astype(jnp.float32) + 0.5) * 2**-23 * step)
+    # Where each code gives way to the next, and whether a value right there takes the next.
+    limits, up = (low + high) / 2, np.zeros(len(low), bool)
+    if rounding == "truncate":
+        limits = np.where(low >= 0, high, np.where(high <= 0, low, limits))
+        up = low >= 0
+    elif rounding != "nearest_even":
+        up = (limits > 0) == (rounding == "nearest_away")
+    least = limits.astype(np.float32)
+    short = (least < limits) | ((least == limits) & ~up)
+    # A backend may take the subnormal after zero for zero.
+    after = np.where(least == 0, np.float32(2**-126), np.nextafter(least, np.float32(np.inf)))
+    return count_below(np.where(short, after, least), x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
-from mxjax._src.quantize.parts import Parts
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.xla.fusion import transposed
 
 
@@ -19,40 +19,27 @@ def cpu_multiplies_bfloat16() -> bool:
     return info.exists() and re.search(r"\b(avx512|amx)_bf16\b", info.read_text()) is not None
 
 
-def _fits_bfloat16(x: Parts | Array) -> bool:
+def _fits_bfloat16(x: Operand) -> bool:
     """Whether an operand, without its tensor scale, has at most eight significant bits."""
-    if not isinstance(x, Parts):
-        return x.dtype == jnp.bfloat16
-    element, scale = x.blocks.format.element, x.blocks.format.scale
+    if x.format is None or not x.format.narrow:
+        return x.format is None and x.dtype == jnp.bfloat16
+    element, scale = x.format.element, x.format.scale
     scale_bits = scale.mantissa_bits + 1 if scale and scale.mantissa_bits else 0
     return element.mantissa_bits + 1 + scale_bits <= 8
 
 
-def _values(x: Parts | Array, short: bool) -> Array:
-    bits = x.blocks.join(x.block_scaled()) if isinstance(x, Parts) else codes.widen(x)
-    return codes.cut_to_bfloat16(bits) if short else floats.from_bits(bits)
-
-
-def matmul(
-    left: Parts | Array,
-    left_axis: int,
-    right: Parts | Array,
-    right_axis: int,
-    c: Array | None,
-    platform: str | None,
-) -> Array:
-    """Contracts one of the last two axes of each operand, leaving tensor scales out."""
-    short = _fits_bfloat16(left) and _fits_bfloat16(right)
-    short = short and (platform != "cpu" or cpu_multiplies_bfloat16())
-    a, b = _values(left, short), _values(right, short)
-    if left_axis == -2:
+def matmul(left: Operand, right: Operand, c: Array | None, *, bfloat16: bool) -> Array:
+    """Leaves tensor scales out. With `bfloat16`, operands that fit go through that type."""
+    short = bfloat16 and _fits_bfloat16(left) and _fits_bfloat16(right)
+    a, b = map(codes.cut_to_bfloat16 if short else floats.from_bits, (left.bits(), right.bits()))
+    if left.axis == -2:
         a = transposed(a)  # XLA's fast CPU kernels read the left operand by rows only.
     batch: tuple[int, ...] = ()
     if b.ndim > 2:
         shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (jnp.broadcast_to(x, shape + x.shape[-2:]) for x in (a, b))
         batch = tuple(range(len(shape)))
-    dimensions = ((a.ndim - 1,), (b.ndim + right_axis,)), (batch, batch)
+    dimensions = ((a.ndim - 1,), (b.ndim + right.axis,)), (batch, batch)
     # HIGHEST keeps float32 operands out of TF32.
     precision = lax.Precision.DEFAULT if short else lax.Precision.HIGHEST
     total = lax.dot_general(a, b, dimensions, precision, jnp.float32)

@@ -13,37 +13,15 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import floats
 from mxjax._src.matmul import backend, units
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import align_leading
-from mxjax._src.quantize.ops import (
-    FLOATS,
-    dequantize,
-    dequantize_tangent,
-    fake_quantize,
-    gradient_mask,
-    masked,
-)
-from mxjax._src.quantize.parts import Parts, encode, unpack
-from mxjax._src.quantize.quantizer import Quantizer
+from mxjax._src.quantize.ops import FLOATS, dequantize_tangent, weighted
 from mxjax._src.units.devices import Arithmetic, HardwareLike, as_arithmetic, as_model
-from mxjax._src.units.matmul import certain_outputs, multiply
+from mxjax._src.units.matmul import CPU_TILES, LARGE_TILES, certain_outputs, multiply
 from mxjax._src.units.model import Model
 from mxjax._src.xla.primitive import Primitive
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Floats:
-    """An operand that the matmul quantises on its way in, if at all, and never packs."""
-
-    x: Array
-    key: Array | None
-    quantizer: Quantizer | None = dataclasses.field(metadata={"static": True})
-    axis: int = dataclasses.field(metadata={"static": True})
-    tensor_scale: Array | None = None  # In place of the one that `x` would get.
-
-
-Operand = MXArray | Floats
+from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
 
 def scaled_matmul(
@@ -92,7 +70,7 @@ def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmet
 
 def checked_operands(
     a: MXArray, b: MXArray, c: ArrayLike | None
-) -> tuple[MXArray, MXArray, Array | None]:
+) -> tuple[Operand, Operand, Array | None]:
     """The arguments of `scaled_matmul`, once they are known to fit together."""
     for name, x, axis in (("a", a, -1), ("b", b, -2)):
         if not isinstance(x, MXArray):
@@ -109,8 +87,9 @@ def checked_operands(
             f"Shapes must be [..., M, K] and [..., K, N]; got {a.shape} and {b.shape}."
         )
     shape = (*jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    operands = Operand(a, axis=-1), Operand(b, axis=-2)
     if c is None:
-        return a, b, None
+        return *operands, None
     if a.tensor_scale is not None or b.tensor_scale is not None:
         raise ValueError(
             "Tensor scales multiply the finished accumulator, so they would scale c too. "
@@ -122,7 +101,7 @@ def checked_operands(
     fits = all(n in (1, m) for n, m in zip(c.shape[::-1], shape[::-1], strict=False))
     if c.ndim > len(shape) or not fits:
         raise ValueError(f"c must broadcast to the result's shape {shape}; got {c.shape}.")
-    return a, b, c
+    return *operands, c
 
 
 def along(x: MXArray, axis: int) -> MXArray:
@@ -140,30 +119,18 @@ def along(x: MXArray, axis: int) -> MXArray:
     )
 
 
-def _parts(operand: Operand, platform: str | None) -> Parts | Array:
-    if isinstance(operand, MXArray):
-        return unpack(operand)
-    if operand.quantizer is None:
-        return operand.x
-    x, given = operand.x, operand.tensor_scale
-    return encode(x, operand.key, given, operand.quantizer, operand.axis, platform)
-
-
-def _product(
-    a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, platform: str | None
-) -> Array:
-    left, right = _parts(a, platform), _parts(b, platform)
+def _product(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu: bool) -> Array:
     if hardware is None:
-        total = backend.matmul(left, a.axis, right, b.axis, c, platform)
+        total = backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
     else:
-        assert isinstance(left, Parts) and isinstance(right, Parts)
-        model = hardware if isinstance(hardware, Model) else None
-        total = floats.from_bits(units.run(multiply, left, right, c, model, platform))
+        unit = units.unit_for(hardware, a, b) if isinstance(hardware, Model) else None
+        steps = functools.partial(multiply, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
+        total = floats.from_bits(units.run(steps, a, b, c, unit is None or unit.signed_scales))
 
     scales = []
-    for parts, transposed in ((left, a.axis == -2), (right, b.axis == -1)):
-        if isinstance(parts, Parts) and parts.tensor_scale is not None:
-            scale = align_leading(parts.tensor_scale, len(parts.blocks.shape))
+    for x, transposed in ((a, a.axis == -2), (b, b.axis == -1)):
+        if (scale := x.multiplier()) is not None:
+            scale = align_leading(scale, len(x.shape))
             scales.append(floats.signed_float64(scale.mT if transposed else scale))
     if not scales:
         return total
@@ -176,64 +143,39 @@ def _product(
     return jnp.where(jnp.isnan(scaled), nan, floats.from_bits(floats.signed_bits(scaled)))
 
 
-def _certain(a: MXArray, b: MXArray, c: Array | None, model: Model, platform: str | None) -> Array:
-    return units.run(certain_outputs, unpack(a), unpack(b), c, model, platform)
+def _certain(a: Operand, b: Operand, c: Array | None, model: Model, cpu: bool) -> Array:
+    unit = units.unit_for(model, a, b)
+    test = functools.partial(certain_outputs, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
+    return units.run(test, a, b, c, unit.signed_scales)
 
 
 def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
-    """How an explicit mesh shards the result: as the operands' other axes, each mesh axis once."""
-    left, right = (jax.typeof(x.data if isinstance(x, MXArray) else x.x).sharding for x in (a, b))
-    if not (left.mesh.explicit_axes or right.mesh.explicit_axes):
-        return None
-    rank = max(len(left.spec), len(right.spec))
-    p, q = ((None,) * (rank - len(s.spec)) + tuple(s.spec) for s in (left, right))
-    batch = (i or j for i, j in zip(p[:-2], q[:-2], strict=True))
-    return each_axis_once([*batch, p[-3 - a.axis], q[-3 - b.axis]])
+    rank = max(len(a.shape), len(b.shape))
+    specs = [(None,) * (rank - len(x.shape)) + spec_of(x) for x in (a, b)]
+    return product_spec(
+        (a.x, b.x), specs, [[rank + a.axis], [rank + b.axis]], [range(rank - 2)] * 2
+    )
 
 
-def each_axis_once(wanted: list[Any]) -> PartitionSpec:
-    """Shards each array axis as wanted, unless an earlier one has taken its mesh axis."""
-    spec: list[Any] = []
-    used: set[Any] = set()
-    for entry in wanted:
-        names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
-        spec.append(None if names & used else entry)
-        used |= names
-    return PartitionSpec(*spec)
+def _primitive(name: str, function: Callable[..., Array], tangent: Any = None) -> Primitive:
+    """With a reference that suits accelerators, and a lowering that is tuned for CPUs."""
 
+    def lowering(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
+        return sharded(functools.partial(function, **params), _result_spec(a, b))(a, b, c)
 
-def _sharded(function: Callable[..., Array]) -> Callable[..., Array]:
-    """On an explicit mesh, fixes how the result is sharded and leaves the rest to the compiler."""
-
-    def wrapper(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
-        product = functools.partial(function, **params)
-        if (spec := _result_spec(a, b)) is not None:
-            product = jax.sharding.auto_axes(product, out_sharding=spec)
-        return product(a, b, c)
-
-    return wrapper
+    reference, on_cpu = (functools.partial(lowering, cpu=cpu) for cpu in (False, True))
+    return Primitive(name, reference, tangent, cpu=on_cpu)
 
 
 def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
     """The product rule on the decoded operands, straight through every rounding."""
 
-    def value(x: Operand) -> Array:
-        if isinstance(x, MXArray):
-            return dequantize(x)
-        if x.quantizer is None:
-            return x.x.astype(jnp.float32)
-        # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
-        source = x.x if x.quantizer.only_shifts else x.x.astype(jnp.float32)
-        rounded = fake_quantize(source, x.quantizer, x.axis, key=x.key, tensor_scale=x.tensor_scale)
-        return rounded.astype(jnp.float32)
-
-    def change(x: Operand, dot: Any) -> Array | None:
-        if not jax.tree.leaves(dot):
+    def change(x: Operand, dot: Operand) -> Array | None:
+        if not jax.tree.leaves(dot.x):
             return None
-        if isinstance(x, MXArray):
-            return dequantize_tangent([x], [dot], jnp.float32)
-        mask = gradient_mask(x.x, x.quantizer, x.axis, x.tensor_scale)
-        return masked(dot.x, mask).astype(jnp.float32)
+        if x.packed:
+            return dequantize_tangent([x.x], [dot.x], jnp.float32)
+        return weighted(dot.x.astype(jnp.float32), x.derivative())
 
     def times(x: Array, y: Array) -> Array:
         x, y = (x if a.axis == -1 else x.mT), (y if b.axis == -2 else y.mT)
@@ -243,14 +185,14 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
     a, b, c = primals
     terms = []
     if (dot := change(a, dots[0])) is not None:
-        terms.append(times(dot, value(b)))
+        terms.append(times(dot, b.values()))
     if (dot := change(b, dots[1])) is not None:
-        terms.append(times(value(a), dot))
+        terms.append(times(a.values(), dot))
     if dots[2] is not None:
         result = jax.eval_shape(functools.partial(matmul, **params), a, b, c)
         terms.append(jnp.broadcast_to(dots[2].astype(jnp.float32), result.shape))
     return functools.reduce(jnp.add, terms)
 
 
-scaled_matmul_p = Primitive("mx_scaled_matmul", _sharded(_product), _tangent)
-_certain_p = Primitive("mx_certain", _sharded(_certain))
+scaled_matmul_p = _primitive("mx_scaled_matmul", _product, _tangent)
+_certain_p = _primitive("mx_certain", _certain)

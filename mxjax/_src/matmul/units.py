@@ -2,31 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import codes
+from mxjax._src.formats.element import FLOAT32
 from mxjax._src.formats.packing import resize
-from mxjax._src.quantize.parts import Parts
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.units.accumulate import checked_path
+from mxjax._src.units.matrices import Matrices
 from mxjax._src.units.model import Input, Model
-from mxjax._src.units.operand import Operand
 from mxjax._src.xla.fusion import materialize, transposed
 
 
 def run(
-    function: Callable[[Operand, Operand, Array, Any, str | None], Array],
-    a: Parts,
-    b: Parts,
+    function: Callable[[Matrices, Matrices, Array], Array],
+    a: Operand,
+    b: Operand,
     c: Array | None,
-    model: Model | None,
-    platform: str | None,
+    signed: bool,
 ) -> Array:
-    """Applies a function of `[batch, K, rows]` operands to tensors whose leading axes broadcast."""
-    if model is not None:
-        model = checked_path(model, a.blocks.format, b.blocks.format)
+    """Applies a function of `[batch, K, rows]` matrices to operands, broadcasting their batch."""
     left, right = _matrices(a), _matrices(b)
     batch = jnp.broadcast_shapes(left[0].shape[:-2], right[0].shape[:-2])
     m, n = left[0].shape[-1], right[0].shape[-1]
@@ -40,29 +37,39 @@ def run(
             return jnp.broadcast_to(x, batch + x.shape[-2:]).reshape(count, *x.shape[-2:])
         return jnp.moveaxis(x, -2, 0).reshape(1, x.shape[-2], count * m) if is_left else x[None]
 
-    def operand(parts: Parts, elements: Array, scales: Array | None, is_left: bool) -> Operand:
-        return Operand.of(
-            stack(elements, is_left),
-            None if scales is None else stack(scales, is_left),
-            Input.of(parts.blocks.format),
-            signed=model is None or model.signed_scales,
-        )
+    def stacked(elements: Array, scales: Array | None, input: Input, is_left: bool) -> Matrices:
+        scales = None if scales is None else stack(scales, is_left)
+        return Matrices.of(stack(elements, is_left), scales, input, signed)
 
     flat = start.reshape((1, count * m, n) if shared else (count, m, n))
-    result = function(operand(a, *left, True), operand(b, *right, False), flat, model, platform)
-    return result.reshape(start.shape)
+    return function(stacked(*left, True), stacked(*right, False), flat).reshape(start.shape)
 
 
-def _matrices(parts: Parts) -> tuple[Array, Array | None]:
+def unit_for(model: Model, a: Operand, b: Operand) -> Model:
+    """The model's unit for these operands. Raises if it has none."""
+    if a.format is None or b.format is None:
+        raise ValueError(
+            f"{model} multiplies quantised operands only. Return an MXArray, or use 'ideal'."
+        )
+    return checked_path(model, a.format.along(a.axis), b.format.along(b.axis))
+
+
+def _matrices(x: Operand) -> tuple[Array, Array | None, Input]:
     """Codes `[..., K, rows]`, and scale codes with one for each row even under tiles."""
-    blocks, scales = parts.blocks, parts.scales.block
 
-    def k_first(x: Array) -> Array:
-        return x if blocks.axis == -2 else transposed(x)
+    def k_first(t: Array) -> Array:
+        return t if x.axis == -2 else transposed(t)
 
-    elements = k_first(materialize(blocks.join(parts.code.astype(jnp.uint8))))
+    if x.format is None or not x.format.narrow:  # Only the ideal sum takes these, as float32.
+        return k_first(materialize(x.bits())), None, Input(FLOAT32)
+    elements, scales = x.codes()
+    elements = k_first(materialize(elements.astype(jnp.uint8)))
     if scales is not None:
-        scales = k_first(scales.squeeze(blocks.within).astype(jnp.uint8))
-        if blocks.format.tiled:
-            scales = resize(jnp.repeat(scales, blocks.size, -1), -1, elements.shape[-1])
-    return elements, scales
+        scales = k_first(scales.astype(jnp.uint8))
+        if x.format.tiled:
+            scales = resize(
+                jnp.repeat(scales, x.format.along(-3 - x.axis).block_size, -1),
+                -1,
+                elements.shape[-1],
+            )
+    return elements, scales, Input.of(x.format.along(x.axis))

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxjax._src.formats import Format, floats
+from mxjax._src.formats import Format
 from mxjax._src.measures.tensors import clips
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.parts import encode, unpack
 from mxjax._src.quantize.quantizer import as_quantizer
+from mxjax._src.units.matrices import Matrices, Piece
 from mxjax._src.units.model import Input
-from mxjax._src.units.operand import Operand, Piece
 from mxjax._src.xla.primitive import wide_types
 
 RUN = 32
@@ -102,15 +102,15 @@ def _by_batches(
 
 @functools.partial(jax.jit, static_argnames="format")
 def _quantize(runs: Array, largest: Array, format: Format) -> tuple[Array | None, ...]:
-    how = as_quantizer(format), -1, jax.default_backend()
+    how = None, as_quantizer(format), -1
     tensor_scale = None
     if format.tensor_scale:
         tensor_scale = encode(largest[None], None, None, *how).tensor_scale
     parts = encode(runs, None, tensor_scale, *how)
-    scaled = parts.scales.divide(parts.blocks.split(floats.to_bits(runs)) & floats.MAGNITUDE)
+    assert parts.scaled is not None
     results = (
         parts.values(runs.dtype),
-        clips(floats.from_bits(scaled), format),
+        clips(parts.scaled, format),
         parts.code.astype(jnp.uint8),
         None if parts.scales.block is None else parts.scales.block.astype(jnp.uint8),
     )
@@ -119,7 +119,7 @@ def _quantize(runs: Array, largest: Array, format: Format) -> tuple[Array | None
 
 @functools.partial(jax.jit, static_argnames="input")
 def _piece(codes: Array, scales: Array | None, input: Input) -> list[Array]:
-    operand = Operand(
+    operand = Matrices(
         codes[..., None], None if scales is None else scales[..., None], input, True, RUN
     )
     return [field[..., 0] for field in operand.whole()]

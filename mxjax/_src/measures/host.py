@@ -10,8 +10,8 @@ from mxjax._src.measures import batches
 from mxjax._src.measures.tensors import dots, wide
 from mxjax._src.measures.units import HardwareError, hardware_error
 from mxjax._src.units.accumulate import accumulate_on_host, checked_path, plan
+from mxjax._src.units.matrices import LONGEST_PIECE, Piece
 from mxjax._src.units.model import Input, Model
-from mxjax._src.units.operand import LONGEST_PIECE, Piece
 
 ROWS = 512  # Of the right operand, multiplied at once.
 

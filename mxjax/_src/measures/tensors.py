@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format
 from mxjax._src.quantize.array import MXArray
-from mxjax._src.quantize.ops import checked_floats, dequantize, quantize, scaled_magnitude
+from mxjax._src.quantize.ops import checked_floats, dequantize, quantize, scaled_values
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.table import Table, column
 
@@ -114,15 +114,18 @@ def _value_error(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _round(x: Array, quantizer: Quantizer, axis: int, key: Array) -> tuple[Array, Array, MXArray]:
     """The decoded values, which of them were clipped, and their storage."""
-    packed = quantize(x, quantizer, axis, key=key if quantizer.stochastic else None)
-    clipped = clips(scaled_magnitude(x, quantizer, packed.axis), quantizer.format)
+    used = key if quantizer.stochastic else None
+    packed = quantize(x, quantizer, axis, key=used)
+    clipped = clips(
+        scaled_values(x, used, None, quantizer=quantizer, axis=packed.axis), quantizer.format
+    )
     return dequantize(packed), clipped, packed
 
 
 def clips(scaled: Array, format: Format) -> Array:
-    """Which magnitudes, already over their scales, lie beyond the largest element."""
+    """Which values, already over their scales, lie beyond the largest element."""
     # A computed tensor scale is rounded, which can put the maximum a hair beyond the limit.
-    return scaled > format.element.max * (1 + 2**-22 * format.tensor_scale)
+    return abs(scaled) > format.element.max * (1 + 2**-22 * format.tensor_scale)
 
 
 @np.errstate(invalid="ignore")

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,17 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format
 from mxjax._src.matmul import units
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.matmul.ops import checked_operands, scaled_matmul
 from mxjax._src.measures.tensors import ratio
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize, quantize
-from mxjax._src.quantize.parts import unpack
 from mxjax._src.quantize.quantizer import QuantizerLike
 from mxjax._src.table import Table, column
 from mxjax._src.units.accumulate import stages
 from mxjax._src.units.devices import as_model
+from mxjax._src.units.matrices import Matrices
 from mxjax._src.units.model import Model
-from mxjax._src.units.operand import Operand
 from mxjax._src.xla.primitive import wide_types
 
 LONGEST_DOT = 256
@@ -126,7 +125,7 @@ def dot_stages(
         >>> [(s.exact, s.kept) for s in dot_stages(a, b, hardware="gfx950")][1]
         (-0.5078125, -0.5)
     """
-    a, b, c = checked_operands(a, b, c)
+    left, right, c = checked_operands(a, b, c)
     model, length = as_model(hardware, "dot_stages"), a.shape[-1]
     finite = all(
         np.isfinite(x).all() for x in (dequantize(a), dequantize(b), 0 if c is None else c)
@@ -138,19 +137,19 @@ def dot_stages(
         )
     labels: list[tuple[int, str]] = []
 
-    def run(a: MXArray, b: MXArray, c: Array | None) -> Array:
-        pairs = []
+    def run(a: Operand, b: Operand, c: Array | None) -> Array:
+        pairs, unit = [], units.unit_for(model, a, b)
 
-        def follow(a: Operand, b: Operand, c: Array, model: Model, _: Any) -> Array:
-            for step, term, exact, kept in stages(a, b, c, model):
+        def follow(a: Matrices, b: Matrices, c: Array) -> Array:
+            for step, term, exact, kept in stages(a, b, c, unit):
                 labels.extend((step, name) for name in term)
                 pairs.append(jnp.stack([exact.ravel(), kept.ravel()], -1))
             return c
 
-        units.run(follow, unpack(a), unpack(b), c, model, None)
+        units.run(follow, a, b, c, unit.signed_scales)
         return jnp.concatenate(pairs)
 
     with wide_types():
-        found = np.asarray(jax.jit(run)(a, b, c)).tolist()
+        found = np.asarray(jax.jit(run)(left, right, c)).tolist()
     rows = (Stage(str(model), *label, *pair) for label, pair in zip(labels, found, strict=True))
     return Table(row for row in rows if row.exact or row.term == "total")

@@ -14,9 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mxjax._src.formats import Element, Format, as_format, packing
-from mxjax._src.formats.element import ML_DTYPES
+from mxjax._src.formats.element import E8M0, ML_DTYPES
 from mxjax._src.formats.format import format_from_fields
+from mxjax._src.formats.scales import Scales, storage
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
+from mxjax._src.quantize.slicing import sliced
 
 _STATIC = {"static": True}
 
@@ -31,7 +33,8 @@ class MXArray:
     Attributes:
         data: The elements. Codes of 8 bits are uint8; narrower ones are packed along `axis` into
             uint32 words, lowest bits first.
-        scales: uint8 codes, one per block, or `None` for a format without blocks.
+        scales: Their codes, one per block, or `None` for a format without blocks. They are uint8,
+            or uint16 or uint32 for wider scales; `scale_values` gives what they stand for.
         tensor_scale: float32, a scalar or one per row, or `None`.
         format: The `Format`.
         axis: The blocked axis, counted from the end.
@@ -58,7 +61,8 @@ class MXArray:
 
         Args:
             codes: One element code per value, in the low bits of an integer.
-            scales: One scale code per block, or `None` for a format without blocks.
+            scales: One scale code per block, or a float of the scale's own type; `None` for a
+                format without blocks.
             format: A `Format` or its name.
             axis: The axis along which blocks run.
             tensor_scale: A multiplier for the tensor or for each row, where the format has one.
@@ -72,7 +76,7 @@ class MXArray:
         blocks = Blocks(codes.shape, format, checked_axis(axis, codes.shape, format))
         array = cls(
             _store_jitted(codes, format.element.bits, blocks.axis),
-            None if scales is None else checked_codes("scales", scales, 8),
+            None if scales is None else _scale_codes(scales, format.scale or E8M0),
             checked_tensor_scale(tensor_scale, blocks),
             format,
             blocks.axis,
@@ -113,6 +117,22 @@ class MXArray:
         return _codes_jitted(self)
 
     @property
+    def scale_values(self) -> Array | None:
+        """The block scales as float32, without the tensor scale; `None` without blocks."""
+        return None if self.scales is None else _scale_values(self.scales, self.format)
+
+    def __getitem__(self, index: Any) -> "MXArray":
+        """A part, still packed. Blocked axes take slices of whole blocks.
+
+        Examples:
+            >>> from mxjax import quantize
+            >>> quantize(jnp.ones((8, 128)), "mxfp4")[2:4, 64:]
+            MXArray(mxfp4[2,64], axis=-1, 68 bytes)
+        """
+        self.check()
+        return sliced(self, index, _store_jitted)
+
+    @property
     def mT(self) -> "MXArray":
         """The array with its last two axes swapped, still packed."""
         if self.ndim < 2:
@@ -121,7 +141,7 @@ class MXArray:
         if scale is not None and scale.ndim > self.ndim - 2:
             scale = align_leading(scale, self.ndim).mT
         scales = None if self.scales is None else self.scales.mT
-        return MXArray(self.data.mT, scales, scale, self.format, axis, self.length)
+        return MXArray(self.data.mT, scales, scale, self.format.mT, axis, self.length)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -211,22 +231,35 @@ def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Arra
     return jnp.asarray(values)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _scale_values(codes: Array, format: Format) -> Array:
+    return Scales(format, codes.astype(jnp.int32)).block_value()
+
+
+def _scale_codes(scales: Any, scale: Element) -> Array:
+    dtype = storage(scale)
+    if dtype.itemsize > 1 and getattr(scales, "dtype", None) == _ml_dtype(scale):
+        scales = scales.view(dtype)
+    return checked_codes("scales", scales, 8 * dtype.itemsize)
+
+
 def checked_codes(what: str, codes: Any, bits: int) -> Array:
-    """A caller's codes as uint8, once they are known to fit in `bits`."""
+    """A caller's codes as unsigned integers, once they are known to fit in `bits`."""
     codes = codes if isinstance(codes, Array) else np.asarray(codes)
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(
             f"{what} must be integer codes; got {codes.dtype}. Use MXArray.from_ml_dtypes for "
             "typed elements, or quantize for values."
         )
+    dtype = np.dtype(f"u{(bits + 7) // 8}")
     if isinstance(codes, jax.core.Tracer):
-        return codes.astype(jnp.uint8) & (1 << bits) - 1
+        return codes.astype(dtype) & dtype.type((1 << bits) - 1)
     if codes.size and not 0 <= int(codes.min()) <= int(codes.max()) < 1 << bits:
         raise ValueError(
             f"{what} must lie from 0 to {(1 << bits) - 1}, one code per entry; got values from "
             f"{codes.min()} to {codes.max()}. Unpack packed bytes, and view signed ones as uint8."
         )
-    return jnp.asarray(codes.astype(jnp.uint8))
+    return jnp.asarray(codes.astype(dtype))
 
 
 def _ml_dtype(element: Element) -> np.dtype:
@@ -240,8 +273,8 @@ def _view_as_codes(what: str, values: Any, element: Element) -> Any:
     values = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
     if values.dtype != _ml_dtype(element):
         raise TypeError(f"This format's {what} are {_ml_dtype(element)}; got {values.dtype}.")
-    if isinstance(values, np.ndarray) or element.bits == 8:
-        return values.view(np.uint8)
+    if isinstance(values, np.ndarray) or element.bits >= 8:
+        return values.view(storage(element))
     return jax.lax.bitcast_convert_type(values, jnp.uint4)
 
 

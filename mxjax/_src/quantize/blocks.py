@@ -1,18 +1,14 @@
 """How a tensor is cut into blocks."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from mxjax._src.formats import Format
 from mxjax._src.formats.packing import join_axes, split_axis
-from mxjax._src.xla.fusion import keep_shape
-
-LANES = 8  # int32 values in a 256-bit vector
+from mxjax._src.xla.reductions import largest_magnitude, wide_sum
 
 
 def checked_axis(axis: int, shape: tuple[int, ...], format: Format | None = None) -> int:
@@ -43,8 +39,17 @@ class Blocks:
 
     @property
     def size(self) -> int:
-        """Length of a block along one axis."""
-        return self.format.block_size or 1
+        """Length of a block along the blocked axis."""
+        return self.side(self.axis)
+
+    @property
+    def count(self) -> int:
+        """The values in a block."""
+        return math.prod(map(self.side, self.axes))
+
+    def side(self, axis: int) -> int:
+        """Length of a block along any axis, counted from the end."""
+        return (self.format.along(axis).block_size or 1) if axis in self.axes else 1
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -64,10 +69,8 @@ class Blocks:
     @property
     def scales_shape(self) -> tuple[int, ...]:
         """One entry per block."""
-        return tuple(
-            (n + self.size - 1) // self.size if axis in self.axes else n
-            for axis, n in enumerate(self.shape, -len(self.shape))
-        )
+        sides = map(self.side, range(-len(self.shape), 0))
+        return tuple((n + side - 1) // side for n, side in zip(self.shape, sides, strict=True))
 
     @property
     def rows_shape(self) -> tuple[int, ...]:
@@ -77,7 +80,7 @@ class Blocks:
     def split(self, x: Array) -> Array:
         """The split view of a tensor, with zeros after a ragged end."""
         for axis in self.axes:
-            x = split_axis(x, axis, self.size)
+            x = split_axis(x, axis, self.side(axis))
         return x
 
     def join(self, x: Array) -> Array:
@@ -90,35 +93,18 @@ class Blocks:
         """Lets block scales or tensor scales broadcast against the split view."""
         return jnp.expand_dims(align_leading(x, len(self.shape)), self.within)
 
-    def maximum(self, magnitudes: Array, platform: str | None) -> Array:
+    def maximum(self, magnitudes: Array) -> Array:
         """The largest of each block's magnitudes. Unlike a float maximum, it loses no NaN."""
-        return self._reduce(functools.partial(jnp.max, initial=0), magnitudes, platform)
+        return largest_magnitude(magnitudes, self.within)
 
-    def sum(self, x: Array, platform: str | None) -> Array:
+    def sum(self, x: Array) -> Array:
         """The sum of each block of a float64 split view."""
-        return self._reduce(_fused_sum if platform == "cpu" else jnp.sum, x, platform)
+        return wide_sum(x, self.within)
 
-    def _reduce(self, reduction: Callable[..., Array], x: Array, platform: str | None) -> Array:
-        if not (axes := self.within):
-            return x
-        if platform == "cpu" and axes[-1] == -1 and self.size % LANES == 0:
-            # XLA gathers when it reduces a long last axis. Folding it into one vector first is five
-            # times faster; the barrier keeps XLA from merging the two reductions again.
-            folded = reduction(split_axis(x, -1, LANES), [axis - 1 for axis in axes])
-            reduced = reduction(lax.optimization_barrier(folded), [-1])
-        else:
-            reduced = reduction(x, axes)
-        return keep_shape(jnp.expand_dims(reduced, axes))
-
-
-def _fused_sum(x: Array, axes: Sequence[int]) -> Array:
-    """Passes float64 as bits. XLA would store each term of a plain sum for a library to add."""
-    bits = lax.reduce(x.view(np.int64), np.int64(0), _add_bits, [x.ndim + i for i in axes])
-    return bits.view(np.float64)
-
-
-def _add_bits(a: Array, b: Array) -> Array:
-    return (a.view(np.float64) + b.view(np.float64)).view(np.int64)
+    def flatten(self, x: Array) -> Array:
+        """A split view as `[*scales_shape, values in a block]`."""
+        moved = jnp.moveaxis(x, self.within, range(-len(self.within), 0))
+        return lax.collapse(moved, len(self.shape))
 
 
 def align_leading(tensor_scale: Array, rank: int) -> Array:

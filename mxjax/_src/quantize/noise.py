@@ -14,8 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxjax._src.formats.packing import join_axes
 from mxjax._src.quantize.blocks import Blocks
-from mxjax._src.quantize.quantizer import Quantizer
-from mxjax._src.units.dither import ELEMENTS_PER_SEED, SEED_READING, dither
+from mxjax._src.units.dither import ELEMENTS_PER_SEED, SEED_READING, Target, dither
 from mxjax._src.xla.primitive import varying_axes
 
 GOLDEN = np.uint32(0x9E3779B9)
@@ -27,25 +26,24 @@ class Seeds(NamedTuple):
     words: Array
 
 
-def _seeds_shape(quantizer: Quantizer, blocks: Blocks) -> tuple[int, ...]:
-    assert quantizer.hardware is not None
-    count = ELEMENTS_PER_SEED[quantizer.hardware][quantizer.format.element.bits]
+def _seeds_shape(chip: Target, blocks: Blocks) -> tuple[int, ...]:
+    count = ELEMENTS_PER_SEED[chip][blocks.format.element.bits]
     shape = list(blocks.shape)
     shape[blocks.axis] = (shape[blocks.axis] + count - 1) // count
     return tuple(shape)
 
 
-def checked_seeds(seeds: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> Seeds:
+def checked_seeds(seeds: ArrayLike, chip: Target | None, blocks: Blocks) -> Seeds:
     """`seeds`, once they are known to suit the quantiser and the tensor."""
-    if quantizer.hardware is None:
+    if chip is None:
         raise ValueError(
             "seeds are those of a chip's instructions. Pass key instead, or use "
             "Quantizer(..., rounding='stochastic', hardware='gfx950')."
         )
     given = seeds if isinstance(seeds, Array) else np.asarray(seeds)
-    if (given.dtype, given.shape) != (np.uint32, shape := _seeds_shape(quantizer, blocks)):
+    if (given.dtype, given.shape) != (np.uint32, shape := _seeds_shape(chip, blocks)):
         raise ValueError(
-            f"seeds must be uint32 of shape {shape}, one for each {quantizer.hardware} "
+            f"seeds must be uint32 of shape {shape}, one for each {chip} "
             f"instruction; got {given.dtype} of shape {given.shape}."
         )
     return Seeds(jnp.asarray(given))
@@ -72,9 +70,14 @@ def key_words(key: Array) -> Array:
 
 
 def subkey(key: Array, index: int) -> Array:
-    """A key for `random_bits` alone. It stirs its keys, and `fold_in` is slow to compile."""
+    """The words of another key. Generators stir their keys, and `fold_in` is slow to compile."""
     words = key_words(key)
     return words ^ (np.arange(len(words)) == 0) * np.uint32((index + 1) * int(GOLDEN) % 2**32)
+
+
+def typed_key(words: Array) -> Array:
+    """A `subkey` for a user's function, which may give it to `jax.random`."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32" if len(words) == 2 else "rbg")
 
 
 def _mix(x: Array, salt: Array) -> Array:
@@ -84,25 +87,21 @@ def _mix(x: Array, salt: Array) -> Array:
 
 
 def noise(
-    source: Array | Seeds, quantizer: Quantizer, blocks: Blocks, like: Array, dtype: DTypeLike
+    source: Array | Seeds, chip: Target | None, blocks: Blocks, like: Array, dtype: DTypeLike
 ) -> Array:
     """The random bits for each element of `like`, the split view of a tensor of `dtype`."""
-    if quantizer.hardware is None:
+    if chip is None:
         assert not isinstance(source, Seeds)
         return random_bits(source, like.shape)
-    element, axis = quantizer.format.element, blocks.axis
+    element, axis = blocks.format.element, blocks.axis
     seeds = (
         source.words
         if isinstance(source, Seeds)
-        else random_bits(source, _seeds_shape(quantizer, blocks))
+        else random_bits(source, _seeds_shape(chip, blocks))
     )
-    count = ELEMENTS_PER_SEED[quantizer.hardware][element.bits]
+    count = ELEMENTS_PER_SEED[chip][element.bits]
     index = jnp.arange(count).reshape(count, *[1] * (-1 - axis))
-    # Under any other scale than a power of two, a kernel divides first, and converts a float32.
-    dtype = dtype if quantizer.only_shifts else jnp.float32
-    bits = dither(
-        jnp.expand_dims(seeds, axis), index, SEED_READING[quantizer.hardware], dtype, element
-    )
+    bits = dither(jnp.expand_dims(seeds, axis), index, SEED_READING[chip], dtype, element)
     return blocks.split(join_axes(bits, axis, blocks.shape[axis]))
 
 

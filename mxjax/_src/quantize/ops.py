@@ -4,17 +4,20 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from mxjax._src.formats.floats import MAGNITUDE, from_bits
+from mxjax._src.formats.floats import from_bits
+from mxjax._src.quantize import gradients, plugins
 from mxjax._src.quantize.array import MXArray, checked_tensor_scale
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
 from mxjax._src.quantize.noise import Seeds, checked_key, checked_seeds
-from mxjax._src.quantize.parts import decode, encode, measure
+from mxjax._src.quantize.parts import decode, decode_on_cpu, encode
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
-from mxjax._src.quantize.scale_rules import common_tensor_scale
+from mxjax._src.quantize.scaling import common_tensor_scale
 from mxjax._src.xla.primitive import Primitive
 
 FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -28,6 +31,7 @@ def quantize(
     key: Array | None = None,
     seeds: ArrayLike | None = None,
     tensor_scale: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
 ) -> MXArray:
     """Quantises an array into packed elements and scales.
 
@@ -38,22 +42,24 @@ def quantize(
         x: float32, bfloat16 or float16, of any shape with at least one axis.
         quantizer: A `Quantizer`, a `Format` or a format's name.
         axis: The axis along which blocks run: the one that a matmul will contract.
-        key: A JAX random key, for stochastic rounding and MS-EDEN only.
+        key: A JAX random key, for a stochastic rounding or scale rule only.
         seeds: In place of `key`, for a quantiser with `hardware`: uint32, one per instruction, so
             shaped like `x` with the blocked axis divided by the elements that an instruction takes.
         tensor_scale: A fixed tensor scale, or one per row, in place of the one computed from `x`.
+        scales: Block scales as floats, shaped like `scale_values`, in place of the rule's. Each is
+            rounded to the nearest of its type. One that is not positive and finite gives NaN.
 
     Examples:
         >>> q = quantize(jnp.array([0.4, -1.0, 2.6, 7.0]), "mxfp4")
         >>> print(q.codes, q.scales, dequantize(q))
         [ 1 10  5  7] [127] [ 0.5 -1.   3.   6. ]
     """
-    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale)
+    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale, scales)
     format, axis = params["quantizer"].stored_format, params["axis"]
     leaves = iter(quantize_p(*args, **params))
     data = next(leaves)
-    scales = next(leaves) if format.scale else None
-    return MXArray(data, scales, next(leaves, None), format, axis, args[0].shape[axis])
+    codes = next(leaves) if format.scale else None
+    return MXArray(data, codes, next(leaves, None), format, axis, args[0].shape[axis])
 
 
 def fake_quantize(
@@ -64,10 +70,12 @@ def fake_quantize(
     key: Array | None = None,
     seeds: ArrayLike | None = None,
     tensor_scale: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
 ) -> Array:
     """`dequantize(quantize(x, ...), x.dtype)` in one step, with a straight-through gradient.
 
-    The arguments are those of `quantize`. Scales count as constants in the gradient.
+    The arguments are those of `quantize`. It is differentiable in given `scales`, as
+    learned step sizes need; all other scales count as constants.
 
     Examples:
         >>> import jax
@@ -75,7 +83,7 @@ def fake_quantize(
         >>> print(jax.grad(lambda x: fake_quantize(x, clip).sum())(jnp.array([0.4, 7.0])))
         [1. 0.]
     """
-    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale)
+    args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale, scales)
     return fake_quantize_p(*args, **params)[0]
 
 
@@ -113,7 +121,8 @@ def _checked(
     key: Array | None,
     seeds: ArrayLike | None,
     given: ArrayLike | None,
-) -> tuple[tuple[Array, Array | Seeds | None, Array | None], dict[str, Any]]:
+    scales: ArrayLike | None,
+) -> tuple[tuple[Array, Array | Seeds | None, Array | None, Array | None], dict[str, Any]]:
     x, quantizer = checked_floats(x), as_quantizer(quantizer)
     axis = checked_axis(axis, x.shape, quantizer.format)
     if key is not None and not quantizer.stochastic:
@@ -122,15 +131,43 @@ def _checked(
         )
     if given is not None and quantizer.per_row:
         raise ValueError("per_row computes the tensor scales. Leave it or tensor_scale out.")
-    if key is not None and seeds is not None:
-        raise ValueError("seeds take the place of key. Pass only one of them.")
+    if seeds is not None and (key is not None or quantizer.rule.stochastic):
+        raise ValueError(
+            "seeds take the place of key. Pass only one of them, and key if the rule needs it."
+        )
     blocks = Blocks(x.shape, quantizer.format, axis)
     source = (
         checked_key(key, quantizer.stochastic, x)
         if seeds is None
-        else checked_seeds(seeds, quantizer, blocks)
+        else checked_seeds(seeds, quantizer.hardware, blocks)
     )
-    return (x, source, checked_tensor_scale(given, blocks)), {"quantizer": quantizer, "axis": axis}
+    wanted = None if scales is None else _checked_scales(scales, quantizer, blocks)
+    return (x, source, checked_tensor_scale(given, blocks), wanted), {
+        "quantizer": quantizer,
+        "axis": axis,
+    }
+
+
+def _checked_scales(scales: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> Array:
+    if quantizer.format.scale is None or quantizer.rule.refines:
+        raise ValueError(
+            f"{quantizer!r} has no block scales, or must choose them. Leave scales out."
+        )
+    scales, shape = jnp.asarray(scales), blocks.scales_shape
+    if scales.dtype not in FLOATS and scales.dtype != jnp.float64:
+        raise TypeError(
+            f"scales must be floats, as scale_values are; got {scales.dtype}. For codes, use "
+            "MXArray.from_codes."
+        )
+    if scales.shape not in (shape, ()):
+        raise ValueError(f"scales must have shape {shape}, one for each block; got {scales.shape}.")
+    if not isinstance(scales, jax.core.Tracer) and np.any(
+        (np.asarray(scales) < 0) | np.isinf(scales)
+    ):
+        raise ValueError(
+            "scales must be positive and finite. To learn them, learn their logarithms."
+        )
+    return jnp.broadcast_to(scales.astype(jnp.float32), shape)
 
 
 def shared_tensor_scale(tensors: Sequence[Array], quantizers: tuple[Quantizer, ...]) -> Array:
@@ -138,37 +175,57 @@ def shared_tensor_scale(tensors: Sequence[Array], quantizers: tuple[Quantizer, .
     return _tensor_scale_p([checked_floats(x) for x in tensors], quantizers=quantizers)[0]
 
 
-def scaled_magnitude(
-    x: Array, quantizer: Quantizer, axis: int, given: Array | None = None
-) -> Array:
-    """`abs(x)` over its scales, before rounding. Above the largest element, a value is clipped."""
-    return _scaled_magnitude_p(x, given, quantizer=quantizer, axis=axis)[0]
+def scaled_values(x: Array, key: Any, tensor_scale: Array | None, **params: Any) -> Array:
+    """`x` over its scales, before rounding. Beyond the largest element, a value is clipped."""
+    return _scaled_p(x, key, tensor_scale, None, **params)[0]
 
 
-def _scaled_magnitude(x: Array, given: Array | None, **params: Any) -> Array:
-    blocks, bits, scales = measure(x, given, **params)
-    return blocks.join(from_bits(scales.divide(bits & MAGNITUDE)))
+def _scaled(*args: Any, **params: Any) -> tuple[Array, ...]:
+    """Values over their scales, the same rounded, and any tensor scale."""
+    parts = encode(*args, **params)
+    assert parts.scaled is not None
+    both = parts.scaled, from_bits(parts.sign | parts.magnitude)
+    return *map(parts.blocks.join, both), jnp.float32(
+        1
+    ) if parts.tensor_scale is None else parts.tensor_scale
 
 
-def gradient_mask(
-    x: Array, quantizer: Quantizer | None, axis: int, given: Array | None = None
-) -> Array | None:
-    """Where a gradient passes through the quantisation of `x`; `None` for everywhere."""
-    if quantizer is None or quantizer.gradient == "identity":
+def derivative(*args: Any, quantizer: Quantizer | None, axis: int) -> Array | None:
+    """The estimator's factor or mask for each value, given `encode`'s arguments; `None` for 1."""
+    if quantizer is None or quantizer.estimator is gradients.identity:
         return None
-    return scaled_magnitude(x, quantizer, axis, given) < quantizer.format.element.max
+    scaled = _scaled_p(*args, quantizer=quantizer, axis=axis)[0]
+    return plugins.call(
+        "gradient", quantizer.estimator, scaled.shape, scaled, quantizer.format.element
+    )
 
 
-def masked(dot: Array, mask: Array | None) -> Array:
-    """A tangent or a cotangent under a `gradient_mask`."""
-    return dot if mask is None else jnp.where(mask, dot, 0)
+def weighted(dot: Array, factor: Array | None) -> Array:
+    """A tangent or a cotangent under a `derivative`."""
+    if factor is None or factor.dtype == bool:
+        return dot if factor is None else jnp.where(factor, dot, 0)
+    return (dot.astype(jnp.float32) * factor).astype(dot.dtype)
 
 
-def _fake_quantize_tangent(primals: Any, dots: Any, **params: Any) -> Array:
-    x, _, given = primals
-    if dots[0] is None:
-        return jnp.zeros_like(x)
-    return masked(dots[0], gradient_mask(x, given=given, **params))
+def _fake_quantize_tangent(primals: Any, dots: Any, quantizer: Quantizer, axis: int) -> Array:
+    x, format, factor = (
+        primals[0],
+        quantizer.format,
+        derivative(*primals, quantizer=quantizer, axis=axis),
+    )
+    dot = jnp.zeros_like(x) if dots[0] is None else weighted(dots[0], factor)
+    if dots[3] is None:
+        return dot
+    # A value is s Q(x / s), whose derivative by s is Q(v) - v Q'(v). Beyond the range, Q is flat.
+    scaled, rounded, tensor_scale = _scaled_p(*primals, quantizer=quantizer, axis=axis)
+    slope = rounded - weighted(weighted(scaled, factor), gradients.clip(scaled, format.element))
+    if own := getattr(quantizer.estimator, "of_scale", None):
+        slope = plugins.call("gradient", own, x.shape, scaled, rounded, format)
+    blocks = Blocks(x.shape, format, axis)
+    change = blocks.join(
+        blocks.split(slope * align_leading(tensor_scale, x.ndim)) * blocks.spread(dots[3])
+    )
+    return dot + change.astype(x.dtype)
 
 
 def dequantize_tangent(primals: Any, dots: Any, dtype: DTypeLike) -> Array:
@@ -183,6 +240,6 @@ fake_quantize_p = Primitive(
     lambda x, *args, **params: encode(x, *args, **params).values(x.dtype),
     _fake_quantize_tangent,
 )
-dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent)
+dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent, cpu=decode_on_cpu)
 _tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale)
-_scaled_magnitude_p = Primitive("mx_scaled_magnitude", _scaled_magnitude)
+_scaled_p = Primitive("mx_scaled", _scaled)

@@ -1,19 +1,20 @@
 """A quantised tensor taken apart: the form between floats, packed storage and a matmul."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import codes
-from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN, canonical_bits, from_bits
+from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, canonical_bits, from_bits
+from mxjax._src.formats.scales import Scales, nan_code, storage
 from mxjax._src.quantize.array import MXArray, load, store
 from mxjax._src.quantize.blocks import Blocks
-from mxjax._src.quantize.noise import Seeds, noise
+from mxjax._src.quantize.noise import Seeds, noise, subkey, typed_key
 from mxjax._src.quantize.quantizer import Quantizer
-from mxjax._src.quantize.scale_rules import choose_scales, unbiased_scales
-from mxjax._src.quantize.scales import Scales
-from mxjax._src.xla.fusion import keep_shape, largest
+from mxjax._src.quantize.roundings import OwnRounding, as_floats, limit
+from mxjax._src.quantize.scaling import choose_scales
+from mxjax._src.xla.fusion import keep_shape, largest, materialize
 
 
 class Parts(NamedTuple):
@@ -25,6 +26,7 @@ class Parts(NamedTuple):
         code: Each element's code.
         tensor_scale: As an `MXArray` holds it.
         in_range: Whether every element times its scale is known to be finite.
+        scaled: If they were just rounded, the float32 values over their scales before that.
     """
 
     blocks: Blocks
@@ -34,6 +36,7 @@ class Parts(NamedTuple):
     scales: Scales
     tensor_scale: Array | None
     in_range: bool
+    scaled: Array | None = None
 
     def block_scaled(self) -> Array:
         """Float32 patterns of elements times block scales, in the split view."""
@@ -41,14 +44,17 @@ class Parts(NamedTuple):
 
     def values(self, dtype: jnp.dtype) -> Array:
         """The tensor that the parts stand for."""
-        return codes.narrow(self.blocks.join(self.scales.times_tensor(self.block_scaled())), dtype)
+        bits = self.scales.times_both(self.sign, self.magnitude, in_range=self.in_range)
+        return codes.narrow(self.blocks.join(bits), dtype)
 
     def pack(self) -> MXArray:
         """The parts in packed storage."""
-        blocks, block = self.blocks, self.scales.block
+        blocks, block, scale = self.blocks, self.scales.block, self.blocks.format.scale
         return MXArray(
             store(blocks.join(self.code), blocks.format.element.bits, blocks.axis),
-            None if block is None else block.squeeze(blocks.within).astype(jnp.uint8),
+            None
+            if block is None or scale is None
+            else block.squeeze(blocks.within).astype(storage(scale)),
             self.tensor_scale,
             blocks.format,
             blocks.axis,
@@ -70,11 +76,13 @@ def unpack(array: MXArray) -> Parts:
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
 
 
-def decode(array: MXArray, dtype: jnp.dtype, platform: str | None) -> Array:
+def decode(array: MXArray, dtype: jnp.dtype) -> Array:
     """The values in packed storage."""
+    return unpack(array).values(dtype)
 
-    def exact() -> Array:
-        return unpack(array).values(dtype)
+
+def decode_on_cpu(array: MXArray, dtype: jnp.dtype) -> Array:
+    """Multiplies in float32, which is faster, if a moderate tensor scale keeps products normal."""
 
     def plain() -> Array:
         parts = unpack(array)
@@ -82,58 +90,58 @@ def decode(array: MXArray, dtype: jnp.dtype, platform: str | None) -> Array:
         product = from_bits(parts.block_scaled()) * parts.scales.tensor
         return codes.narrow(parts.blocks.join(canonical_bits(product)), dtype)
 
-    if array.tensor_scale is None or array.format.power_of_two or platform != "cpu":
-        return exact()
-    # Under a moderate tensor scale no product leaves float32's normal range, and float32 is faster.
+    if array.tensor_scale is None or array.format.power_of_two or not array.format.narrow:
+        return decode(array, dtype)
     extreme = ~((array.tensor_scale > 2.0**-60) & (array.tensor_scale < 2.0**40))
-    return lax.cond(largest(extreme), exact, plain)
-
-
-def measure(
-    x: Array, given: Array | None, quantizer: Quantizer, axis: int, platform: str | None
-) -> tuple[Blocks, Array, Scales]:
-    """Cuts floats into blocks; returns those, the float32 patterns in them and their scales."""
-    blocks = Blocks(x.shape, quantizer.stored_format, axis)
-    bits = blocks.split(codes.widen(x))  # Padding bfloat16 itself can flush its subnormals.
-    return blocks, bits, choose_scales(bits, given, quantizer, blocks, platform)
+    return lax.cond(largest(extreme), lambda: decode(array, dtype), plain)
 
 
 def encode(
     x: Array,
     key: Array | Seeds | None,
-    given: Array | None,
+    tensor_scale: Array | None,
+    wanted: Array | None,
     quantizer: Quantizer,
     axis: int,
-    platform: str | None,
 ) -> Parts:
-    """Quantises floats, under a `given` tensor scale or their own."""
-    format, element = quantizer.format, quantizer.format.element
-    blocks, bits, scales = measure(x, given, quantizer, axis, platform)
-    random_bits = None
-    if quantizer.rounding == "stochastic":
-        assert key is not None
-        random_bits = noise(key, quantizer, blocks, bits, x.dtype)
-    magnitude, code = scales.round(bits & MAGNITUDE, quantizer, random_bits)
-    if quantizer.scale_rule == "ms_eden":
-        assert isinstance(key, Array)
-        scales = unbiased_scales(
-            bits & MAGNITUDE, magnitude, scales, key, quantizer, blocks, platform
-        )
-    sign = bits & SIGN
-    code = codes.attach_sign(sign, code, element)
-    if not element.has_negative_zero:
-        sign = jnp.where(magnitude == 0, 0, sign)
+    """Quantises floats, under a given tensor scale and `wanted` block scales, or their own."""
+    format, rule, rounder = quantizer.format, quantizer.rule, quantizer.rounder
+    site, scales = choose_scales(x, key, tensor_scale, wanted, quantizer, axis)  # type: ignore[arg-type]
+    blocks, bits, overshoot = site.blocks, site.bits, rule.overshoot if wanted is None else None
+    source: Any = None
+    if rounder.stochastic and isinstance(rounder, OwnRounding):
+        source = typed_key(subkey(key, 18))  # type: ignore[arg-type]
+    elif rounder.stochastic:
+        # Under any other scale than a power of two, a kernel divides first, and converts a float32.
+        dtype = x.dtype if quantizer.only_shifts else jnp.float32
+        source = noise(key, quantizer.hardware, blocks, bits, dtype)  # type: ignore[arg-type]
+    scaled = scales.divide(bits & MAGNITUDE, near=overshoot is not None)
+    elements = rounder.elements(bits, scaled, limit(scales, overshoot), format.element, source)
+    sign, magnitude, code, broken = elements
     if format.scale is None:  # No scale can be NaN in an element's place.
-        assert element.nan_code is not None
-        finite = bits & INF != INF
+        assert format.element.nan_code is not None
+        finite = bits & INF != INF if broken is None else (bits & INF != INF) & ~broken
         magnitude, code = (
             jnp.where(finite, magnitude, NAN),
-            jnp.where(finite, code, element.nan_code),
+            jnp.where(finite, code, format.element.nan_code),
         )
     else:
-        code = jnp.where(scales.block == format.scale.nan_code, 0, code)
-    tensor_scale = scales.tensor
-    if tensor_scale is not None:
+        block, nan = scales.block, nan_code(format.scale)
+        if rule.refines:
+            block = materialize(jnp.where(block == nan, nan, rule.refined(site, scales, elements)))
+        if broken is not None:
+            block = materialize(jnp.where(blocks.maximum(broken.astype(jnp.int32)) > 0, nan, block))
+        scales, code = scales._replace(block=block), jnp.where(block == nan, 0, code)
+    if (stored := scales.tensor) is not None:
         shape = blocks.rows_shape if quantizer.per_row else ()
-        tensor_scale = tensor_scale.reshape(shape if given is None else given.shape)
-    return Parts(blocks, sign, magnitude, code, scales, tensor_scale, format.scale is not None)
+        stored = stored.reshape(shape if tensor_scale is None else tensor_scale.shape)
+    return Parts(
+        blocks,
+        sign,
+        magnitude,
+        code,
+        scales,
+        stored,
+        format.scale is not None,
+        as_floats(bits, scaled),
+    )

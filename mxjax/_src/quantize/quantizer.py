@@ -2,34 +2,30 @@
 
 import dataclasses
 import functools
-from typing import Literal, get_args
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from mxjax._src.choices import check_choice
+import numpy as np
+
+from mxjax._src.choices import check_choice, name_of
 from mxjax._src.formats import Format, as_format
-from mxjax._src.formats.format import MAX_BLOCK
-from mxjax._src.formats.rounding import Rounding
+from mxjax._src.quantize import plugins
+from mxjax._src.quantize.gradients import GRADIENTS, Gradient
+from mxjax._src.quantize.roundings import ROUNDINGS, OwnRounding, Rounding
+from mxjax._src.quantize.rules import SCALE_RULES
+from mxjax._src.quantize.rules.own import OwnRule, default_rule
+from mxjax._src.quantize.rules.rule import ScaleRule
 from mxjax._src.units.dither import AMD_ELEMENTS, ELEMENTS_PER_SEED, Target
 
-ScaleRule = Literal[
-    "floor",
-    "ceil",
-    "even",
-    "rceil",
-    "quest",
-    "quest_nearest",
-    "nearest",
-    "four_over_six",
-    "ms_eden",
-    "search",
-    "unit",
-]
-Gradient = Literal["identity", "clip"]
-RUN = 128
+Stage = str | Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Quantizer:
     """The settings of `quantize` and `fake_quantize`.
+
+    The scale rule, the rounding and the gradient each take a name or a function of your own. See
+    `mxjax.stages`.
 
     Attributes:
         format: A `Format` or its name.
@@ -39,7 +35,8 @@ class Quantizer:
             `"ms_eden"`, which needs a key. `"unit"` makes every scale 1.
         rounding: `"nearest_even"`, `"nearest_away"`, `"nearest_toward_zero"`, `"truncate"` or
             `"stochastic"`, which needs a key.
-        gradient: `"identity"`, or `"clip"` for zero wherever a value reaches the format's limit.
+        gradient: `"identity"`; `"clip"`, for zero wherever a value reaches the format's limit;
+            `"smooth"`, the slope of a smooth step; or `"lsq"`, for learned scales.
         per_row: Whether each vector along the blocked axis gets a tensor scale of its own.
         headroom: The share of the largest element that a block's maximum is aimed at, for scales
             other than E8M0. With 16/17, a scale that was rounded down makes nothing clip.
@@ -47,7 +44,10 @@ class Quantizer:
             conversion instructions make from their seeds.
         prescale: A factor for the values, applied after their E8M0 scales are chosen, and undone
             by a tensor scale. With 3/4, nothing clips under `"floor"`.
-        run: For `"ms_eden"`, how many elements share one correction of their scales.
+        tensor_scale: A static tensor scale, in place of the one computed from each tensor.
+
+    Args:
+        run: Short for `scale_rule=stages.MsEden(run)`: how many elements share one correction.
 
     Examples:
         >>> Quantizer("mxfp4", scale_rule="rceil", rounding="stochastic")
@@ -55,42 +55,65 @@ class Quantizer:
     """
 
     format: Format
-    scale_rule: ScaleRule
-    rounding: Rounding
-    gradient: Gradient
+    scale_rule: Stage
+    rounding: Stage
+    gradient: Stage
     per_row: bool
     headroom: float
     hardware: Target | None
     prescale: float
-    run: int
+    tensor_scale: float | None
 
     def __init__(
         self,
         format: Format | str,
-        scale_rule: ScaleRule | None = None,
-        rounding: Rounding = "nearest_even",
-        gradient: Gradient = "identity",
+        scale_rule: Stage | None = None,
+        rounding: Stage = "nearest_even",
+        gradient: Stage = "identity",
         per_row: bool = False,
         headroom: float = 1.0,
         hardware: Target | None = None,
         prescale: float = 1.0,
-        run: int = RUN,
+        run: int | None = None,
+        tensor_scale: float | None = None,
     ) -> None:
         format = as_format(format)
-        if format.power_of_two and format.tensor_scale:
+        scale_rule = default_rule(format) if scale_rule is None else scale_rule
+        vars(self).update(
+            format=format,
+            scale_rule=_named(
+                "scale_rule",
+                _with_run(scale_rule, run),
+                SCALE_RULES,
+                format,
+            ),
+            rounding=_named("rounding", rounding, ROUNDINGS),
+            gradient=_named("gradient", gradient, GRADIENTS),
+            per_row=bool(per_row),
+            headroom=float(headroom),
+            hardware=hardware,
+            prescale=float(prescale),
+            tensor_scale=None if tensor_scale is None else _static_scale(tensor_scale, format),
+        )
+        self._check()
+
+    def _check(self) -> None:
+        format, headroom, prescale = self.format, self.headroom, self.prescale
+        if format.scale and format.scale.exponent_bits == 8 and format.tensor_scale:
             raise ValueError(
-                "E8M0 scales span all of float32, so a tensor scale above them only undoes a "
-                "prescale. Use tensor_scale=False, with Quantizer(..., prescale=...) if need be."
+                f"{format.scale.name} scales span all of float32, so a tensor scale above them "
+                "only undoes a prescale. Use tensor_scale=False, with Quantizer(..., prescale=...) "
+                "if need be."
             )
-        rules = scale_rules(format)
-        scale_rule = rules[0] if scale_rule is None else scale_rule
-        check_choice(f"scale_rule for {format.name}:", scale_rule, rules)
-        check_choice("rounding", rounding, get_args(Rounding))
-        check_choice("gradient", gradient, get_args(Gradient))
-        if per_row and (format.tiled or not format.tensor_scale):
+        if not self.rule.suits(format):
             raise ValueError(
-                f"per_row needs a format with a tensor scale and no tiles, such as nvfp4; "
-                f"got {format.name}."
+                f"The scale rule {plugins.label(self.scale_rule)} cannot choose the scales of "
+                f"{format.name}. Choose from: {', '.join(scale_rules(format))}."
+            )
+        if self.per_row and (format.tiled or not format.tensor_scale or self.tensor_scale):
+            raise ValueError(
+                "per_row needs a format with a tensor scale that is not static, and no tiles, "
+                f"such as nvfp4; got {format.name}."
             )
         if headroom != 1 and (format.power_of_two or not (format.scale or format.tensor_scale)):
             raise ValueError(
@@ -99,29 +122,50 @@ class Quantizer:
             )
         if not 2**-8 <= headroom <= 2:
             raise ValueError(f"headroom must be from 1/256 to 2, such as 16/17; got {headroom}.")
-        if hardware is not None:
-            _check_converter(hardware, format, rounding)
-        if prescale != 1 and not (format.power_of_two and 2**-8 <= prescale < 1):
+        if self.hardware is not None:
+            _check_converter(self.hardware, format, self.rounder)
+        if prescale != 1 and not (format.power_of_two and format.narrow and 2**-8 <= prescale < 1):
             raise ValueError(
                 f"prescale takes E8M0 scales and a factor from 1/256 to 1, such as 3/4; got "
                 f"{format.name} and {prescale}. With other scales, use headroom."
             )
-        if scale_rule == "unit" and (per_row or headroom != 1):
-            raise ValueError("scale_rule='unit' computes no scale. Leave per_row and headroom out.")
-        if scale_rule == "ms_eden":
-            _check_ms_eden(format, rounding, run)
-        elif run != RUN:
-            raise ValueError("run applies to scale_rule='ms_eden' only. Leave it out.")
-        values = (format, scale_rule, rounding, gradient, bool(per_row), float(headroom), hardware)
-        for field, value in zip(
-            dataclasses.fields(self), (*values, float(prescale), run), strict=True
-        ):
-            object.__setattr__(self, field.name, value)
+        if not self.rule.adaptive and (self.per_row or headroom != 1):
+            raise ValueError(
+                f"scale_rule={self.scale_rule!r} computes no scale. Leave per_row and headroom out."
+            )
+        self.rule.check(format, self.rounder)
 
     @property
+    def rule(self) -> ScaleRule:
+        """The scale rule, as an object."""
+        rule = _looked_up(self.scale_rule, SCALE_RULES)
+        return rule if isinstance(rule, ScaleRule) else OwnRule(rule)
+
+    @property
+    def rounder(self) -> Rounding | OwnRounding:
+        """The rounding, as an object."""
+        rounding = _looked_up(self.rounding, ROUNDINGS)
+        return rounding if isinstance(rounding, Rounding) else OwnRounding(rounding)
+
+    @property
+    def estimator(self) -> Gradient:
+        """The gradient, as a function."""
+        return _looked_up(self.gradient, GRADIENTS)
+
+    @property
+    def run(self) -> int | None:
+        """The scale rule's `run`, if it has one."""
+        return getattr(self.rule, "run", None)
+
+    @functools.cached_property
     def stochastic(self) -> bool:
         """Whether it needs a random key."""
-        return self.rounding == "stochastic" or self.scale_rule == "ms_eden"
+        return self.rounder.stochastic or self.rule.stochastic
+
+    @property
+    def measures_tensor(self) -> bool:
+        """Whether it computes a tensor scale from the values."""
+        return self.format.tensor_scale and self.rule.adaptive and self.tensor_scale is None
 
     @property
     def only_shifts(self) -> bool:
@@ -136,13 +180,13 @@ class Quantizer:
         return dataclasses.replace(self.format, tensor_scale=True)
 
     def _changes(self) -> dict[str, object]:
-        default = vars(Quantizer(self.format))
-        return {name: value for name, value in vars(self).items() if value != default[name]}
+        default, names = as_quantizer(self.format), (f.name for f in dataclasses.fields(self))
+        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(default, n)}
 
     def __str__(self) -> str:
-        format = dataclasses.replace(self.format, block=self.format.block_size)
-        notes = ["tiles"] * self.format.tiled + [
-            v if isinstance(v, str) else k if v is True else f"{k}={v:.3g}"
+        format = self.format.along(-1) if self.format == self.format.mT else self.format
+        notes = ["tiles"] * (format != self.format) + [
+            k if v is True else f"{k}={v:.3g}" if isinstance(v, float) else plugins.label(v)
             for k, v in self._changes().items()
         ]
         return format.name + (f" ({', '.join(notes)})" if notes else "")
@@ -156,43 +200,64 @@ class Quantizer:
 QuantizerLike = Quantizer | Format | str
 
 
-def _check_converter(hardware: Target, format: Format, rounding: Rounding) -> None:
+def _check_converter(hardware: Target, format: Format, rounding: Any) -> None:
     check_choice("hardware for a Quantizer:", hardware, ELEMENTS_PER_SEED)
     check_choice(f"element for {hardware}:", format.element.name, AMD_ELEMENTS.values())
-    if rounding != "stochastic":
+    if not (isinstance(rounding, Rounding) and rounding.stochastic):
         raise ValueError(
             "On a Quantizer, hardware only chooses the random bits. Add rounding='stochastic', or "
             "leave hardware out."
         )
     count = ELEMENTS_PER_SEED[hardware][format.element.bits]
-    if (format.block_size or count) % count:
+    if np.any(np.array(format.block or count) % count):
         raise ValueError(
             f"{hardware} converts {count} {format.element.name} elements under one scale. Use "
             f"blocks that are a multiple of that; got {format.block}."
         )
 
 
-def _check_ms_eden(format: Format, rounding: Rounding, run: int) -> None:
-    if rounding == "stochastic":
-        raise ValueError("MS-EDEN rounds the scales stochastically. Round elements to nearest.")
-    size = format.block_size or 1
-    if not isinstance(run, int) or not 0 < run <= MAX_BLOCK or run % size:
-        raise ValueError(
-            f"run must be a multiple of the block, {size}, up to {MAX_BLOCK}; got {run!r}."
+def _looked_up(stage: Stage, table: Mapping[str, Any]) -> Any:
+    return table[stage] if isinstance(stage, str) else stage
+
+
+def _named(what: str, stage: Any, table: Mapping[str, Any], format: Format | None = None) -> Stage:
+    """A built-in's name, however it was given, or else the user's own function."""
+    if not isinstance(stage, str):
+        return name_of(plugins.checked_callable(what, stage), table) or stage
+    check_choice(
+        *(
+            (f"{what} for {format.name}:", stage, scale_rules(format))
+            if format
+            else (what, stage, table)
         )
+    )
+    return stage
 
 
-def scale_rules(format: Format) -> tuple[ScaleRule, ...]:
-    """The rules that apply to a format, the default first."""
-    rules: list[ScaleRule] = ["nearest"]
-    fp4 = format.element.name == "e2m1"
-    if format.power_of_two:
-        rules = ["floor", "ceil", "even", "rceil", "search"]
-        rules += ["quest", "quest_nearest"] if fp4 else []
-    elif format.scale is not None:
-        rules += ["four_over_six", "search"] if fp4 else ["search"]
-        rules += ["ms_eden"] if fp4 and not format.tiled else []
-    return (*rules, "unit")
+def _with_run(stage: Any, run: int | None) -> Any:
+    if run is None:
+        return stage
+    rule = SCALE_RULES.get(stage) if isinstance(stage, str) else stage
+    if not (isinstance(rule, ScaleRule) and hasattr(rule, "run")):
+        raise ValueError("run applies to scale_rule='ms_eden' only. Leave it out.")
+    return dataclasses.replace(rule, run=run)  # type: ignore[call-arg]
+
+
+def _static_scale(scale: Any, format: Format) -> float:
+    if not format.tensor_scale:
+        raise ValueError(
+            f"{format.name} has no tensor scale. Leave tensor_scale out, or use nvfp4."
+        )
+    if np.ndim(scale) or not 0 < (value := float(np.float32(scale))) < np.inf:
+        raise ValueError(
+            f"A static tensor_scale must be one positive, finite number; got {scale!r}."
+        )
+    return value
+
+
+def scale_rules(format: Format) -> tuple[str, ...]:
+    """The names of the built-in rules that apply to a format."""
+    return tuple(name for name, rule in SCALE_RULES.items() if rule.suits(format))
 
 
 def as_quantizer(quantizer: QuantizerLike) -> Quantizer:

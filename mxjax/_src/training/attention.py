@@ -12,17 +12,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import Format
+from mxjax._src.formats.element import Codebook
 from mxjax._src.formats.floats import power_of_two
 from mxjax._src.quantize.ops import quantize
 from mxjax._src.quantize.quantizer import Quantizer
-from mxjax._src.training.dot import linear
+from mxjax._src.training.custom import OwnQuantizer
+from mxjax._src.training.dot import linear, operand
 from mxjax._src.training.recipe import Matmul, Recipe, per_vector
 
 
 def scores(queries: Array, keys: Array, key: Array | None, recipe: Recipe) -> Array:
     """`queries @ keys`. Its blocks run within a token, so only tiles and tensor scales must go."""
     forward = recipe.per_token().forward
-    forward = dataclasses.replace(forward, rhs=per_vector(forward.rhs))
+    forward = dataclasses.replace(forward, rhs=per_vector(forward.rhs, -2))
     return linear(queries, keys, key, dataclasses.replace(recipe, forward=forward))
 
 
@@ -32,20 +34,28 @@ def mix(weights: Array, values: Array, key: Array | None, recipe: Recipe) -> Arr
 
     Each token's values get one power-of-two scale instead, which moves into that token's weights.
     The matmul then sees values under scales of 1. A forward transform would mix tokens, and is
-    left out along with QuEST, which relies on it.
+    left out; a scale rule that relies on one names its stand-in. A user's whole quantiser is called
+    on each token's values.
     """
-    lhs, rhs = per_vector(recipe.forward.lhs), recipe.forward.rhs
+    lhs, rhs = per_vector(recipe.forward.lhs, -1), recipe.forward.rhs
     weights, values = weights.astype(jnp.float32), values.astype(jnp.float32)
-    if lhs is not None and lhs.scale_rule.startswith("quest"):
-        lhs = dataclasses.replace(lhs, scale_rule="rceil")
-    if rhs is not None:
+    if isinstance(lhs, Quantizer):
+        lhs = dataclasses.replace(lhs, scale_rule=lhs.rule.without_transform)
+    if isinstance(rhs, OwnQuantizer):
+        values, rhs = operand(values, per_vector(rhs, -1), -1, key, 1).values(), None
+    elif rhs is not None:
         largest = jnp.abs(values).max(-1, keepdims=True, initial=0)
-        code = quantize(largest, Quantizer(Format(rhs.format.element, 1), "rceil")).scales
+        element = rhs.format.element
+        if isinstance(
+            element, Codebook
+        ):  # Only its largest magnitude counts, and E8M0 needs a zero.
+            element = Codebook([0, element.max])
+        code = quantize(largest, Quantizer(Format(element, 1), "rceil")).scales
         assert code is not None
         exponent = jnp.clip(code.astype(jnp.int32) - 127, -100, 126)
         weights, values = weights * power_of_two(exponent).mT, values * power_of_two(-exponent)
         rhs = Quantizer(rhs.format, "unit", rhs.rounding, hardware=rhs.hardware)
-    forward = Matmul(lhs, per_vector(rhs), recipe.forward.hardware)
+    forward = Matmul(lhs, per_vector(rhs, -2), recipe.forward.hardware)
     return linear(weights, values, key, Recipe(forward))
 
 

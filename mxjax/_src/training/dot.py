@@ -11,14 +11,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mxjax._src.matmul.ops import Floats, Operand, along, each_axis_once, matmul
+from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.ops import along, matmul
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import Blocks, align_leading
-from mxjax._src.quantize.noise import checked_key, key_words, subkey
-from mxjax._src.quantize.ops import checked_floats, dequantize, gradient_mask, masked, quantize
-from mxjax._src.quantize.quantizer import Quantizer
-from mxjax._src.training.recipe import Matmul, Recipe, checked_recipe
+from mxjax._src.quantize.noise import checked_key, key_words, subkey, typed_key
+from mxjax._src.quantize.ops import checked_floats, dequantize, weighted
+from mxjax._src.training.custom import OwnQuantizer, apply_transform
+from mxjax._src.training.recipe import Matmul, Recipe, Side, checked_recipe
 from mxjax._src.xla.primitive import vary_together
+from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
 _STATIC = {"static": True}
 
@@ -45,36 +47,22 @@ class Frozen:
         return dataclasses.replace(self, shape=shape)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Scaled:
-    """Weights that a forward matmul with no transform quantises under a given tensor scale."""
-
-    values: Array
-    tensor_scale: Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.values.dtype
-
-
 def freeze(
     w: Array, contracted: Axes, batch: Axes, forward: Matmul, tensor_scale: Array | None = None
 ) -> MXArray:
     """Weights as the forward matmul quantises them, for `Frozen.matrices`."""
-    assert forward.rhs is not None
-    w = as_matrices(w, contracted, batch, -2)
-    w = w if forward.transform is None else forward.transform(w, -2)
-    return quantize(w, forward.rhs, -2, tensor_scale=tensor_scale)
+    [w] = transformed(forward, [as_matrices(w, contracted, batch, -2)], (-2,), None, 0)
+    weights = operand(Operand(w, tensor_scale), forward.rhs, -2, None, 0)
+    if weights.format is None:
+        raise ValueError(
+            f"The quantiser {forward.rhs} gives floats, which cannot be packed. Return an MXArray."
+        )
+    return weights.x if weights.packed else weights.pack().x
 
 
 def dot_general(
     lhs: ArrayLike | MXArray,
-    rhs: ArrayLike | MXArray | Frozen | Scaled,
+    rhs: ArrayLike | MXArray | Frozen | Operand,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -112,7 +100,7 @@ def dot_general(
 def contract(
     product: Callable[[Any, Any, Array | None, Recipe], Array],
     lhs: ArrayLike | MXArray,
-    rhs: ArrayLike | MXArray | Frozen | Scaled,
+    rhs: ArrayLike | MXArray | Frozen | Operand,
     dimension_numbers: lax.DotDimensionNumbers,
     dtype: DTypeLike | None,
     recipe: Recipe,
@@ -120,7 +108,7 @@ def contract(
 ) -> Array:
     """A `dot_general` from a `product` of matrices `[..., M, K]` and `[..., K, N]`."""
     x, w = (
-        t if isinstance(t, MXArray | Frozen | Scaled) else checked_floats(t) for t in (lhs, rhs)
+        t if isinstance(t, MXArray | Frozen | Operand) else checked_floats(t) for t in (lhs, rhs)
     )
     if checked_recipe(recipe).forward.transform and MXArray in (type(x), type(w)):
         raise ValueError(
@@ -150,20 +138,13 @@ def _contract(
         w = as_matrices(w, contracted[1], batch[1], -2)
         return product(*vary_together((x, w, key)), recipe).reshape(shape)
 
-    if not any(jax.typeof(leaf).sharding.mesh.explicit_axes for leaf in jax.tree.leaves((x, w))):
-        return run(x, w, key)
-    # Fix how the result is sharded, and leave blocks that straddle shards to the compiler.
-    p, q = _spec(x), _spec(w)
-    wanted = [p[i] or q[j] for i, j in zip(*batch, strict=True)]
-    for side, spec in enumerate((p, q)):
-        wanted += [entry for i, entry in enumerate(spec) if i not in contracted[side] + batch[side]]
-    return jax.sharding.auto_axes(run, out_sharding=each_axis_once(wanted))(x, w, key)
+    spec = product_spec((x, w), (_spec(x), _spec(w)), contracted, batch)
+    return sharded(run, spec)(x, w, key)
 
 
 def _spec(x: Any) -> tuple[Any, ...]:
-    if isinstance(x, Frozen) and (x.ndim, x.axes) != (2, ((0,), ())):  # Its axes were rearranged.
-        return (None,) * x.ndim
-    return tuple(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec)
+    rearranged = isinstance(x, Frozen) and (x.ndim, x.axes) != (2, ((0,), ()))
+    return (None,) * x.ndim if rearranged else spec_of(x)
 
 
 def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
@@ -175,8 +156,8 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
                 f"one is over {contracted}. Exclude the layer from freezing."
             )
         return x.matrices
-    if isinstance(x, Scaled):
-        return Scaled(as_matrices(x.values, contracted, batch, axis), x.tensor_scale)
+    if isinstance(x, Operand):
+        return Operand(as_matrices(x.x, contracted, batch, axis), x.tensor_scale)
     free = tuple(i for i in range(x.ndim) if i not in batch + contracted)
     pair = (free, contracted) if axis == -1 else (contracted, free)
 
@@ -190,7 +171,7 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
     x.check()
     if contracted:
         x = along(x, contracted[-1] - x.ndim)
-    scale, size = x.tensor_scale, x.format.block_size or 1
+    scale, size = x.tensor_scale, x.format.along(x.axis).block_size or 1
     varying_scale = scale is not None and scale.ndim > 0
     whole = x.length % size == 0 and x.length * x.format.element.bits % 32 == 0
     if len(contracted) != 1 and (not contracted or not whole or varying_scale):
@@ -204,10 +185,11 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
         rows = Blocks(x.shape, x.format, x.axis).rows_shape
         scale = arrange(jnp.broadcast_to(align_leading(scale, x.ndim), rows))
     data, scales = jax.tree.map(arrange, (x.data, x.scales))
-    return MXArray(data, scales, scale, x.format, axis, math.prod(x.shape[i] for i in contracted))
+    format = x.format if x.axis == axis else x.format.mT
+    return MXArray(data, scales, scale, format, axis, math.prod(x.shape[i] for i in contracted))
 
 
-def linear(x: Tensor, w: Tensor | Scaled, key: Array | None, recipe: Recipe) -> Array:
+def linear(x: Tensor, w: Tensor | Operand, key: Array | None, recipe: Recipe) -> Array:
     """The product of matrices under `recipe`. A packed operand is taken to be transformed."""
     return _linear(*transformed(recipe.forward, (x, w), (-1, -2), key, 0), key, recipe)
 
@@ -216,22 +198,29 @@ def transformed(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) 
     """Both operands, transformed. From `first` on, its subkeys are for lhs, rhs and signs."""
     if (transform := config.transform) is None:
         return list(tensors)
-    key = subkey(key, first + 2) if transform.stochastic else None
+    key = typed_key(subkey(key, first + 2)) if transform.stochastic else None
     return [
-        x if isinstance(x, MXArray) else transform(x, axis, key=key)
+        x if isinstance(x, MXArray) else apply_transform(transform, x, axis, key)
         for x, axis in zip(tensors, axes, strict=True)
     ]
 
 
-def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Operand]:
-    def operand(x: Tensor | Scaled, quantizer: Quantizer | None, axis: int, index: int) -> Operand:
-        if isinstance(x, MXArray):
-            return x
-        stochastic = quantizer is not None and quantizer.stochastic
-        values, given = (x.values, x.tensor_scale) if isinstance(x, Scaled) else (x, None)
-        return Floats(values, subkey(key, index) if stochastic else None, quantizer, axis, given)
+def operand(x: Tensor | Operand, quantizer: Side, axis: int, key: Any, index: int) -> Operand:
+    """`x` as one side of a matmul, which takes the subkey `index`."""
+    given = x if isinstance(x, Operand) else Operand(x)
+    if given.packed or quantizer is None:
+        return Operand(given.x, axis=axis)
+    key = subkey(key, index) if quantizer.stochastic else None
+    if isinstance(quantizer, OwnQuantizer):
+        key = None if key is None else typed_key(key)
+        return Operand(quantizer(_first_order_only(given.x), axis, key), axis=axis)
+    return Operand(given.x, given.tensor_scale, key, quantizer, axis)
 
-    return list(map(operand, tensors, (config.lhs, config.rhs), axes, (first, first + 1)))
+
+def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Operand]:
+    return list(
+        map(operand, tensors, (config.lhs, config.rhs), axes, (key, key), (first, first + 1))
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -246,23 +235,23 @@ class _Saved:
     """What the backward pass needs of a forward operand."""
 
     source: Tensor
-    mask: Array | None
+    factor: Array | None
     tensor_scale: Array | None  # If it was given.
     dtype: Any = dataclasses.field(metadata=_STATIC)  # None for a frozen operand.
 
     def floats(self) -> Array:
         return dequantize(self.source) if isinstance(self.source, MXArray) else self.source
 
-    def for_dgrad(self, recipe: Recipe) -> Array | Scaled:
+    def for_dgrad(self, recipe: Recipe) -> Array | Operand:
         """Weights that dgrad quantises as the forward matmul did keep their given tensor scale."""
         again = (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
         if again and self.tensor_scale is not None:
-            return Scaled(self.floats(), self.tensor_scale)
+            return Operand(self.floats(), self.tensor_scale)
         return self.floats()
 
-    def cotangent(self, product: Array) -> Array | Scaled:
-        dx = masked(product, self.mask).astype(self.dtype)
-        return dx if self.tensor_scale is None else Scaled(dx, jnp.zeros_like(self.tensor_scale))
+    def cotangent(self, product: Array) -> Array | Operand:
+        dx = weighted(product, self.factor).astype(self.dtype)
+        return dx if self.tensor_scale is None else Operand(dx, jnp.zeros_like(self.tensor_scale))
 
 
 @jax.custom_jvp
@@ -273,25 +262,25 @@ def _first_order_only(x: Array) -> Array:
 @_first_order_only.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     raise TypeError(
-        "With backward_from='forward' the operands are kept as integers, which carry no second "
-        "derivative. Use backward_from='original', or fake_quantize and a plain matmul."
+        "With backward_from='forward', or a whole quantiser of your own, the operands carry no "
+        "second derivative. Use backward_from='original' and a Quantizer, or fake_quantize and a "
+        "plain matmul."
     )
 
 
-def _save(operand: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
-    if isinstance(operand, MXArray):
-        return operand, _Saved(operand, None, None, None)
-    x, quantizer, axis, given = operand.x, operand.quantizer, operand.axis, operand.tensor_scale
-    mask = gradient_mask(x, quantizer, axis, given)
-    if quantizer is None or recipe.backward_from == "original":
-        return operand, _Saved(x, mask, given, x.dtype)
-    packed = quantize(_first_order_only(x), quantizer, axis, key=operand.key, tensor_scale=given)
-    return packed, _Saved(packed, mask, given, x.dtype)
+def _save(given: Tensor | Operand, used: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
+    x, scale = (given.x, given.tensor_scale) if isinstance(given, Operand) else (given, None)
+    if isinstance(x, MXArray):
+        return used, _Saved(x, None, None, None)
+    factor, requantised = used.derivative(), recipe.backward_from == "forward"
+    if requantised and used.quantizer is not None:
+        used = dataclasses.replace(used, x=_first_order_only(x)).pack()
+    return used, _Saved(used.x if requantised else x, factor, scale, x.dtype)
 
 
 def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> tuple[Array, Any]:
     operands = _operands(recipe.forward, (x, w), (-1, -2), key, 0)
-    (a, saved_x), (b, saved_w) = (_save(operand, recipe) for operand in operands)
+    (a, saved_x), (b, saved_w) = map(_save, (x, w), operands, (recipe, recipe))
     return matmul(a, b, hardware=recipe.forward.hardware), (saved_x, saved_w, key)
 
 

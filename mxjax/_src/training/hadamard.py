@@ -93,7 +93,7 @@ def _join(runs: Array, axis: int) -> Array:
     return join_axes(runs, axis, runs.shape[axis - 1] * runs.shape[axis])
 
 
-def _sylvester(x: Array, axis: int, platform: str | None) -> Array:
+def _sylvester(x: Array, axis: int) -> Array:
     """Sums in a fixed order, where a matmul's bits would depend on its shape and its backend."""
     shape, size, at, stride = x.shape, x.shape[axis], x.ndim + axis, 1
     x = materialize(floats.from_bits(codes.widen(x)))

@@ -1,16 +1,31 @@
 """What to quantise in the three matmuls of a linear layer."""
 
 import dataclasses
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 from mxjax._src.choices import check_choice
+from mxjax._src.quantize import plugins
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.training.custom import OwnQuantizer, checked_transform
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.units.accumulate import checked_path
 from mxjax._src.units.devices import Arithmetic, HardwareLike, as_arithmetic
 from mxjax._src.units.model import Model
 
 Source = Literal["original", "forward"]
+Side = Quantizer | OwnQuantizer | None
+SideLike = QuantizerLike | Callable[..., Any] | None
+
+
+def _side(side: SideLike) -> Side:
+    if side is None or isinstance(side, OwnQuantizer):
+        return side
+    return (
+        OwnQuantizer(plugins.checked_callable("A quantiser", side))
+        if callable(side)
+        else as_quantizer(side)
+    )
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -18,39 +33,41 @@ class Matmul:
     """How one matmul quantises its operands, each along the axis that it contracts.
 
     Attributes:
-        lhs: A `Quantizer`, a `Format` or a format's name; `None` leaves the operand unquantised.
+        lhs: A `Quantizer`, a `Format` or a format's name; a function `(x, axis, key)` that gives an
+            `MXArray` or floats; or `None`, which leaves the operand unquantised.
         rhs: Likewise.
-        hardware: How products are added, as in `scaled_matmul`. It needs both operands quantised.
-        transform: A `Hadamard` for both operands, along that axis, before they are quantised.
+        hardware: How products are added, as in `scaled_matmul`. A device needs both quantised.
+        transform: A `Hadamard` for both operands, along that axis, before they are quantised. Any
+            hashable object with its `__call__`, `inverse` and `stochastic` will do.
     """
 
-    lhs: Quantizer | None
-    rhs: Quantizer | None
+    lhs: Side
+    rhs: Side
     hardware: Arithmetic
-    transform: Hadamard | None
+    transform: Any
 
     def __init__(
         self,
-        lhs: QuantizerLike | None = None,
-        rhs: QuantizerLike | None = None,
+        lhs: SideLike = None,
+        rhs: SideLike = None,
         hardware: HardwareLike = None,
-        transform: Hadamard | None = None,
+        transform: Any = None,
     ) -> None:
-        if not isinstance(transform, Hadamard | None):
-            raise TypeError(f"transform must be such as Hadamard(32), or None; got {transform!r}.")
-        object.__setattr__(self, "transform", transform)
-        object.__setattr__(self, "lhs", None if lhs is None else as_quantizer(lhs))
-        object.__setattr__(self, "rhs", None if rhs is None else as_quantizer(rhs))
-        object.__setattr__(self, "hardware", as_arithmetic(hardware))
-        if self.hardware is None:
+        transform = None if transform is None else checked_transform(transform)
+        vars(self).update(
+            lhs=_side(lhs), rhs=_side(rhs), hardware=as_arithmetic(hardware), transform=transform
+        )
+        if not isinstance(self.hardware, Model):
             return
         if self.lhs is None or self.rhs is None:
             raise ValueError(
                 f"hardware='{self.hardware}' multiplies quantised operands only. Give both "
                 "operands a format, or leave hardware out."
             )
-        if isinstance(self.hardware, Model):
-            checked_path(self.hardware, self.lhs.format, self.rhs.format)
+        # The blocks of the others are known only once they are used.
+        formats = [x.format for x in (self.lhs, self.rhs) if isinstance(x, Quantizer)]
+        if len(formats) == 2 and all(format == format.mT for format in formats):
+            checked_path(self.hardware, *formats)
 
     @property
     def stochastic(self) -> bool:
@@ -59,8 +76,10 @@ class Matmul:
 
     def __str__(self) -> str:
         text = " x ".join(str(operand or "float") for operand in (self.lhs, self.rhs))
-        if self.transform is not None:
+        if isinstance(self.transform, Hadamard):
             text += f", {'random ' * self.transform.stochastic}H{self.transform.size}"
+        elif self.transform is not None:
+            text += f", {plugins.label(self.transform)}"
         return text if self.hardware is None else f"{text} on {self.hardware}"
 
 
@@ -110,17 +129,16 @@ class Recipe:
 
         Only tensor scales and tiles on the activations are shared, so MX recipes stay as they are.
         """
-        forward = dataclasses.replace(self.forward, lhs=per_vector(self.forward.lhs))
+        forward = dataclasses.replace(self.forward, lhs=per_vector(self.forward.lhs, -1))
         return dataclasses.replace(self, forward=forward)
 
 
-def per_vector(quantizer: Quantizer | None) -> Quantizer | None:
-    """`quantizer`, changed so that no two vectors along the blocked axis share a scale."""
-    if quantizer is None:
-        return None
-    format = dataclasses.replace(quantizer.format, block=quantizer.format.block_size)
-    per_row = format.tensor_scale and quantizer.scale_rule != "unit"
-    return dataclasses.replace(quantizer, format=format, per_row=per_row)
+def per_vector(quantizer: Side, axis: int) -> Side:
+    """`quantizer`, changed so that no two vectors along `axis` share a scale."""
+    if not isinstance(quantizer, Quantizer):
+        return quantizer and dataclasses.replace(quantizer, per_vector=True)
+    format = quantizer.format.along(axis)
+    return dataclasses.replace(quantizer, format=format, per_row=quantizer.measures_tensor)
 
 
 def checked_recipe(recipe: Recipe) -> Recipe:

@@ -1,16 +1,15 @@
 """Published training recipes. Each runs its quantised matmuls on the `hardware` it is given."""
 
 from mxjax._src.formats import Format
-from mxjax._src.formats.rounding import Rounding
-from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, ScaleRule
+from mxjax._src.quantize.quantizer import Quantizer, Stage
 from mxjax._src.training.hadamard import Hadamard
-from mxjax._src.training.recipe import Matmul, Recipe
+from mxjax._src.training.recipe import Matmul, Recipe, SideLike
 from mxjax._src.units.devices import HardwareLike
 
 TRANSFORMER_ENGINE_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
-def ocp(format: QuantizerLike = "mxfp8", *, hardware: HardwareLike = None) -> Recipe:
+def ocp(format: SideLike = "mxfp8", *, hardware: HardwareLike = None) -> Recipe:
     """All six operands in one format, each quantised from the original tensor.
 
     Rouhani et al., "Microscaling Data Formats for Deep Learning", arXiv:2310.10537.
@@ -28,8 +27,8 @@ def mxfp8(*, hardware: HardwareLike = None) -> Recipe:
 
 
 def qat(
-    weights: QuantizerLike | None,
-    activations: QuantizerLike | None = None,
+    weights: SideLike,
+    activations: SideLike = None,
     *,
     hardware: HardwareLike = None,
 ) -> Recipe:
@@ -58,7 +57,7 @@ def nvfp4(*, hardware: HardwareLike = None) -> Recipe:
 
 
 def mxfp4_amd(
-    gradient_rounding: Rounding = "nearest_even", *, hardware: HardwareLike = None
+    gradient_rounding: Stage = "nearest_even", *, hardware: HardwareLike = None
 ) -> Recipe:
     """AMD's: weights in 32x32 tiles, "even" scales, and a Hadamard without signs on wgrad.
 
@@ -87,8 +86,8 @@ def mxfp4_tseng(*, hardware: HardwareLike = None) -> Recipe:
 
 
 def quartet(
-    backward_rounding: Rounding = "nearest_even",
-    scale_rule: ScaleRule = "quest",
+    backward_rounding: Stage = "nearest_even",
+    scale_rule: Stage = "quest",
     *,
     hardware: HardwareLike = None,
 ) -> Recipe:

@@ -18,8 +18,8 @@ from jax import Array, lax
 
 from mxjax._src.formats import Format, floats
 from mxjax._src.formats.floats import power_of_two
+from mxjax._src.units.matrices import NO_EXPONENT, NOT_FINITE, Matrices, Piece
 from mxjax._src.units.model import EXACT_BITS, Cut, Input, Model
-from mxjax._src.units.operand import NO_EXPONENT, NOT_FINITE, Operand, Piece
 from mxjax._src.xla.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
@@ -275,7 +275,7 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     return _with_nan(total, _outer(xp.logical_or, *nan_rows), from_operand)
 
 
-def accumulate(a: Operand, b: Operand, c: Array, model: Model) -> Array:
+def accumulate(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
     """`c + a.T @ b` as `model` computes it, from and to float32 patterns. Zero results are +0."""
     steps, size = plan(model, a.input, b.input), model.products_per_step
 
@@ -303,7 +303,7 @@ def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) ->
 
 
 def stages(
-    a: Operand, b: Operand, c: Array, model: Model
+    a: Matrices, b: Matrices, c: Array, model: Model
 ) -> Iterator[tuple[int, list[str], Array, Array]]:
     """For one finite dot product: each step, the names of a stage's terms, and their two values."""
     steps, size = plan(model, a.input, b.input), model.products_per_step

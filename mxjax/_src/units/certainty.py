@@ -11,8 +11,8 @@ from jax import Array, lax
 from mxjax._src.formats import floats
 from mxjax._src.formats.floats import power_of_two
 from mxjax._src.formats.packing import split_axis
+from mxjax._src.units.matrices import LONGEST_PIECE, NO_EXPONENT, Matrices, Piece, contract
 from mxjax._src.units.model import Model
-from mxjax._src.units.operand import LONGEST_PIECE, NO_EXPONENT, Operand, Piece, contract
 from mxjax._src.xla.fusion import largest, materialize
 
 FAR = -2 * NO_EXPONENT
@@ -22,7 +22,7 @@ FAR = -2 * NO_EXPONENT
 Summary = tuple[Array, Array, Array, Array]
 
 
-def certain(a: Operand, b: Operand, c: Array, model: Model) -> Array:
+def certain(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
     """Whether each result is the exact sum, whatever the model's grouping and rounding modes."""
     size = _window(model)
 
@@ -40,10 +40,10 @@ def certain(a: Operand, b: Operand, c: Array, model: Model) -> Array:
     return _fits(lax.fori_loop(0, a.pieces(size), window, _nothing(c)), c, model)
 
 
-def all_certain(a: Operand, b: Operand, c: Array, model: Model) -> Array:
+def all_certain(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
     """A quick test, from each row's extremes, that a float32 matmul gives the model's bits."""
 
-    def summary(operand: Operand, index: Array) -> Summary:
+    def summary(operand: Matrices, index: Array) -> Summary:
         piece = _piece(operand, index, LONGEST_PIECE, model)
         low, top = piece.extremes(_window(model))
         return low.min(1), top.max(1), (top - low).max(1), jnp.square(piece.exact()).sum(1)
@@ -79,7 +79,7 @@ def _width(model: Model) -> int:
     return min(n for n in (*widths, model.normalized_bits, model.precision) if n is not None)
 
 
-def _piece(operand: Operand, index: Array, size: int, model: Model) -> Piece:
+def _piece(operand: Matrices, index: Array, size: int, model: Model) -> Piece:
     piece = operand.piece(index, size)
     if model.group_exponent == "largest":
         return piece

@@ -4,13 +4,14 @@ import itertools
 from typing import Literal
 
 from mxjax._src.choices import check_choice
-from mxjax._src.formats import ELEMENTS, SCALES
+from mxjax._src.formats import ELEMENTS, NARROW_SCALES
 from mxjax._src.units.model import Input, Model, attested
 
 
 def _inputs(names: str, block: int | None = None, scale: str | None = None) -> list[Input]:
     return [
-        Input(ELEMENTS[name], block, SCALES[scale] if scale else None) for name in names.split()
+        Input(ELEMENTS[name], block, NARROW_SCALES[scale] if scale else None)
+        for name in names.split()
     ]
 
 
@@ -21,7 +22,7 @@ def _all_pairs(*inputs: Input) -> frozenset[tuple[Input, Input]]:
 def _gfx1250_pairs(block: int) -> frozenset[tuple[Input, Input]]:
     """Only FP4 takes scales other than E8M0, and two FP4 operands must agree on theirs."""
     wide = _inputs("e4m3 e5m2 e2m3 e3m2", block, "e8m0") + _FP8
-    fp4 = (_inputs("e2m1", block, scale) for scale in SCALES)
+    fp4 = (_inputs("e2m1", block, scale) for scale in NARROW_SCALES)
     return frozenset().union(*(_all_pairs(*wide, *one) for one in fp4))
 
 

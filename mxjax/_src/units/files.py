@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from mxjax._src.choices import check_choice, name_of
 from mxjax._src.files import PathLike, new_file_or_folder
-from mxjax._src.formats import ELEMENTS, SCALES, Element
+from mxjax._src.formats import ELEMENTS, NARROW_SCALES, Element
 from mxjax._src.formats.format import MAX_BLOCK
 from mxjax._src.units.model import Evidence, Input, Model, attested
 
@@ -88,7 +88,7 @@ def _from_json(fields: dict[str, Any], intact: bool) -> Model:
         element = ELEMENTS[element] if isinstance(element, str) else Element(**element)
         if block is not None and not (type(block) is int and 1 <= block <= MAX_BLOCK):
             raise ValueError(f"an input has block={block!r}")
-        return Input(element, block, SCALES[scale] if scale else None)
+        return Input(element, block, NARROW_SCALES[scale] if scale else None)
 
     for name, value in fields.items():
         kinds = {"name": str, "inputs": list, "paths": list}.get(name, int | str | None)

@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from mxjax._src.formats import floats
 from mxjax._src.formats.floats import power_of_two
-from mxjax._src.units.operand import NOT_FINITE, Operand, contract
+from mxjax._src.units.matrices import NOT_FINITE, Matrices, contract
 from mxjax._src.xla.fusion import largest
 
 
-def ideal(a: Operand, b: Operand, c: Array) -> Array:
+def ideal(a: Matrices, b: Matrices, c: Array) -> Array:
     """`c + a.T @ b`, from and to float32 patterns. A sum that is exactly zero gives +0."""
     # Up to 2^5 digit products share a column, each a sum of K terms of 2 * width bits.
     width = (53 - 5 - (a.length - 1).bit_length()) // 2
@@ -47,7 +47,7 @@ def ideal(a: Operand, b: Operand, c: Array) -> Array:
     low, carry, rest = lax.fori_loop(0, x_count + y_count - 1, column, state)
     total = _add_to_odd(_add_to_odd(carry, rest), low) * power_of_two(top)
 
-    def signs(operand: Operand) -> Array:
+    def signs(operand: Matrices) -> Array:
         values = operand.whole().values
         return jnp.where(jnp.isfinite(values), jnp.sign(values), values)
 
@@ -57,7 +57,7 @@ def ideal(a: Operand, b: Operand, c: Array) -> Array:
     return jnp.where(total == 0, 0, floats.signed_bits(total))
 
 
-def _normalized(operand: Operand, width: int) -> tuple[Array, Array, Array]:
+def _normalized(operand: Matrices, width: int) -> tuple[Array, Array, Array]:
     """Values with each row scaled below 1/2; the exponents taken out; and the digits needed."""
     piece = operand.whole()
     low, top = piece.extremes(16)

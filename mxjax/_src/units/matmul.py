@@ -9,22 +9,23 @@ from mxjax._src.formats import floats
 from mxjax._src.units import certainty
 from mxjax._src.units.accumulate import accumulate
 from mxjax._src.units.ideal import ideal
+from mxjax._src.units.matrices import Matrices, by_tiles, contract
 from mxjax._src.units.model import Model
-from mxjax._src.units.operand import Operand, by_tiles, contract
 
 # Results per tile, and rows per side. A CPU's step should stay in its cache.
-STEP_TILES = {"cpu": (1 << 17, 1 << 10), None: (1 << 24, 1 << 16)}
+Tiles = tuple[int, int]
+CPU_TILES, LARGE_TILES = (1 << 17, 1 << 10), (1 << 24, 1 << 16)
 IDEAL_ELEMENTS = 1 << 20  # Of each operand, decoded at once.
 SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth more compiling.
 SHORTCUT_REUSE = 24  # With fewer products per element, the test costs more than the steps.
 
 
-def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: str | None) -> Array:
+def multiply(a: Matrices, b: Matrices, c: Array, model: Model | None, tiles: Tiles) -> Array:
     """`c + a.T @ b` by a model, or else ideally, from and to float32 patterns `[batch, M, N]`."""
     if c.size == 0 or a.length == 0:
         return c
     if c.shape[2] < min(c.shape[1], 64):  # Vectors run along N, and the arithmetic is symmetric.
-        return multiply(b, a, c.mT, model, platform).mT
+        return multiply(b, a, c.mT, model, tiles).mT
     if model is None:
         bits = by_tiles(ideal, a, b, c, 1 << 20, max(IDEAL_ELEMENTS // a.length, 128))
         return jnp.where(bits & floats.MAGNITUDE > floats.INF, floats.NAN, bits)
@@ -35,7 +36,7 @@ def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: st
         return jnp.where(total == 0, 0, floats.to_bits(total))
 
     def stepwise() -> Array:
-        return by_tiles(functools.partial(accumulate, model=model), a, b, c, *STEP_TILES[platform])
+        return by_tiles(functools.partial(accumulate, model=model), a, b, c, *tiles)
 
     _, m, n = c.shape
     if c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n):
@@ -43,12 +44,12 @@ def multiply(a: Operand, b: Operand, c: Array, model: Model | None, platform: st
     return lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
 
 
-def certain_outputs(a: Operand, b: Operand, c: Array, model: Model, platform: str | None) -> Array:
+def certain_outputs(a: Matrices, b: Matrices, c: Array, model: Model, tiles: Tiles) -> Array:
     """For each result of `multiply`, whether nothing is rounded on the way to it."""
     if c.size == 0 or a.length == 0:
         return jnp.ones_like(c, bool)
 
-    def one_tile(a: Operand, b: Operand, c: Array) -> Array:
+    def one_tile(a: Matrices, b: Matrices, c: Array) -> Array:
         return certainty.certain(a, b, c, model).astype(c.dtype)
 
-    return by_tiles(one_tile, a, b, c, *STEP_TILES[platform]).astype(bool)
+    return by_tiles(one_tile, a, b, c, *tiles).astype(bool)

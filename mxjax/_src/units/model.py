@@ -27,6 +27,11 @@ class Input(NamedTuple):
     def of(cls, format: Format) -> "Input":
         return cls(format.element, format.block_size, format.scale)
 
+    @property
+    def format(self) -> Format:
+        """For decoding its codes, which the length of a block does not change."""
+        return Format(self.element, self.block or 1, self.scale or "e8m0")
+
     def __str__(self) -> str:
         if name := next((n for n, format in FORMATS.items() if Input.of(format) == self), None):
             return name

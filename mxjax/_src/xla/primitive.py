@@ -33,14 +33,18 @@ class Primitive:
 
     Args:
         name: What the jaxpr shows.
-        function: Returns a pytree of arrays. It is traced with 64-bit types on, and is told the
-            `platform` that it is lowered for: `"cpu"`, or `None` for any other.
+        function: The reference, which returns a pytree of arrays. It is traced with 64-bit types.
         tangent: Maps `(primals, tangents)` and the keywords to the tangent of a single result.
             Zero tangents are `None`. Without this rule, the results are constants.
+        **lowerings: For a platform such as `cpu`, a function to use in the reference's place.
     """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], tangent: Callable[..., Array] | None = None
+        self,
+        name: str,
+        function: Callable[..., Any],
+        tangent: Callable[..., Array] | None = None,
+        **lowerings: Callable[..., Any],
     ) -> None:
         self.function, self.tangent = function, tangent
         self.primitive = primitive = core.Primitive(name)
@@ -49,8 +53,8 @@ class Primitive:
         primitive.def_abstract_eval(self._types)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
-        for platform in (None, "cpu"):
-            lowering = mlir.lower_fun(functools.partial(self._trace, platform=platform))
+        for platform, variant in [(None, function), *lowerings.items()]:
+            lowering = mlir.lower_fun(functools.partial(_trace, variant))
             mlir.register_lowering(primitive, lowering, platform=platform)
 
     def __call__(self, *args: Any, **params: Any) -> Sequence[Array]:
@@ -58,16 +62,9 @@ class Primitive:
         leaves, tree = jax.tree.flatten(vary_together(args))
         return self.primitive.bind(*leaves, tree=tree, mapped=(), **params)
 
-    def _trace(self, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
-        def flat(leaves: Sequence[Array]) -> list[Array]:
-            return jax.tree.leaves(self.function(*tree.unflatten(leaves), **params))
-
-        with wide_types():
-            return _vmap(flat, mapped)(leaves)
-
     def _types(self, *avals: Any, **params: Any) -> list[Any]:
         # Tracing carries shardings and manual axes through, as a hand-written rule would have to.
-        trace = functools.partial(self._trace, platform=None, **params)
+        trace = functools.partial(_trace, self.function, **params)
         return [aval.update(weak_type=False) for aval in jax.make_jaxpr(trace)(*avals).out_avals]
 
     def _run(self, *leaves: Array, **params: Any) -> list[Array]:
@@ -92,6 +89,14 @@ class Primitive:
             return tangent(tree.unflatten(leaves), tree.unflatten(dots), **params)
 
         return results, [_vmap(flat, mapped, arguments=2)(tuple(leaves), tuple(dots))]
+
+
+def _trace(function: Any, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
+    def flat(leaves: Sequence[Array]) -> list[Array]:
+        return jax.tree.leaves(function(*tree.unflatten(leaves), **params))
+
+    with wide_types():
+        return _vmap(flat, mapped)(leaves)
 
 
 def _vmap(function: Callable[..., Any], mapped: Mapped, arguments: int = 1) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Operands as a matrix unit sees them, and the loop over tiles of their product."""
+"""Codes as a matrix unit sees them, and the loop over tiles of their product."""
 
 import dataclasses
 import math
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
-from mxjax._src.formats.element import E8M0
+from mxjax._src.formats.element import FLOAT32
 from mxjax._src.formats.packing import resize, split_axis
+from mxjax._src.formats.scales import Scales
 from mxjax._src.units.model import Input
 from mxjax._src.xla.fusion import materialize
 
@@ -55,11 +56,11 @@ class Piece(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Operand:
+class Matrices:
     """A batch of matrices. They stay codes until a piece is needed, so that pieces stay in cache.
 
     Attributes:
-        codes: uint8 `[batch, K, rows]`, with zeros up to a multiple of `LONGEST_PIECE` along K.
+        codes: Integers `[batch, K, rows]`, with zeros up to a multiple of `LONGEST_PIECE` along K.
         scales: uint8 `[batch, blocks, rows]`, or `None`.
         input: The format.
         signed: Whether a scale's sign bit counts.
@@ -73,7 +74,7 @@ class Operand:
     length: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> "Operand":
+    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> "Matrices":
         """From codes that are not padded yet."""
         length = codes.shape[1]
         padded = resize(codes, 1, math.ceil(length / LONGEST_PIECE) * LONGEST_PIECE)
@@ -89,7 +90,7 @@ class Operand:
 
     def piece(self, index: Array | int, size: int) -> Piece:
         """The `index`th run of `size` along K."""
-        element, block, scale = self.input
+        element, block, _ = self.input
         stored, scales = lax.dynamic_slice_in_dim(self.codes, index * size, size, 1), None
         if self.scales is not None and block is not None:
             scales = self.scales.take((index * size + jnp.arange(size)) // block, 1, mode="clip")
@@ -97,22 +98,18 @@ class Operand:
         stored, scales = materialize((stored, scales))
         sign, magnitude = codes.decode(stored, element)
         values, exponents = floats.from_bits(sign | magnitude), jnp.zeros_like(magnitude)
-        own = jnp.maximum(_exponent(values), element.emin)
-        if scales is not None and scale == E8M0:
-            exponents = scales.astype(jnp.int32) - 127
-            values = jnp.where(exponents == 128, jnp.nan, values)
-        elif scales is not None and scale is not None:
-            sign, magnitude = codes.decode(scales, scale)
-            factor = floats.from_bits(sign | magnitude if self.signed else magnitude)
-            exponents = jnp.clip(_exponent(factor), scale.emin, scale.emax)
-            values *= factor * floats.power_of_two(-exponents)
+        own = jnp.maximum(floats.exponent(values), element.emin)
+        if element == FLOAT32:  # Only the ideal sum takes these, and needs them normalised.
+            normal, usual = floats.normalize(magnitude), (magnitude > 0) & (magnitude < floats.INF)
+            significand = floats.from_bits(sign | normal & 0x7FFFFF | floats.bits_of(1.0))
+            values, exponents = jnp.where(usual, significand, values), (normal >> 23) - 127
+            own = jnp.zeros_like(own)
+        elif scales is not None:
+            factor, exponents = Scales(self.input.format, scales.astype(jnp.int32)).factors()
+            values *= factor if self.signed else jnp.abs(factor)
         nominal = jnp.where(values == 0, NO_EXPONENT, own + exponents)
         nominal = jnp.where(jnp.isfinite(values), nominal, NOT_FINITE)
         return Piece(values, exponents, nominal.astype(jnp.int16))
-
-
-def _exponent(x: Array) -> Array:
-    return (floats.to_bits(x) >> 23 & 0xFF) - 127
 
 
 def contract(a: Array, b: Array) -> Array:
@@ -121,9 +118,9 @@ def contract(a: Array, b: Array) -> Array:
 
 
 def by_tiles(
-    function: Callable[[Operand, Operand, Array], Array],
-    a: Operand,
-    b: Operand,
+    function: Callable[[Matrices, Matrices, Array], Array],
+    a: Matrices,
+    b: Matrices,
     c: Array,
     outputs: int,
     longest: int,
@@ -142,7 +139,7 @@ def by_tiles(
         # Slices that would run over the edge move back, and overlap the tile before.
         start = [i * side for i, side in zip(jnp.unravel_index(index, counts), tile, strict=True)]
 
-        def cut(operand: Operand, axis: int) -> Operand:
+        def cut(operand: Matrices, axis: int) -> Matrices:
             where = (start[0], jnp.zeros_like(index), start[axis])
             return jax.tree.map(
                 lambda x: lax.dynamic_slice(x, where, (tile[0], x.shape[1], tile[axis])), operand

@@ -1,0 +1,106 @@
+"""One side of a matmul, from a recipe down to the backend or a matrix unit."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mxjax._src.formats import Format, codes
+from mxjax._src.quantize import ops
+from mxjax._src.quantize.array import MXArray, load
+from mxjax._src.quantize.parts import Parts, encode, unpack
+from mxjax._src.quantize.quantizer import Quantizer
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Matrices that are packed, or floats that the matmul quantises on its way in, if at all.
+
+    Attributes:
+        x: The packed array, or the floats.
+        tensor_scale: In place of the one that floats would get.
+        key: If the quantiser needs one.
+        quantizer: For floats; `None` leaves them as they are.
+        axis: The contracted axis, -1 or -2.
+    """
+
+    x: Any
+    tensor_scale: Array | None = None
+    key: Array | None = None
+    quantizer: Quantizer | None = dataclasses.field(default=None, metadata=_STATIC)
+    axis: int = dataclasses.field(default=-1, metadata=_STATIC)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.x.dtype
+
+    @property
+    def packed(self) -> bool:
+        return isinstance(self.x, MXArray)
+
+    @property
+    def format(self) -> Format | None:
+        """What it is multiplied in, unless that is floats."""
+        return self.x.format if self.packed else self.quantizer and self.quantizer.stored_format
+
+    def pack(self) -> "Operand":
+        """With its floats quantised now."""
+        assert self.quantizer is not None
+        x = ops.quantize(
+            self.x, self.quantizer, self.axis, key=self.key, tensor_scale=self.tensor_scale
+        )
+        return Operand(x, axis=self.axis)
+
+    def values(self) -> Array:
+        """What it stands for, in float32."""
+        if self.quantizer is None:
+            return ops.dequantize(self.x) if self.packed else self.x.astype(jnp.float32)
+        # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
+        x = self.x if self.quantizer.only_shifts else self.x.astype(jnp.float32)
+        x = ops.fake_quantize(
+            x, self.quantizer, self.axis, key=self.key, tensor_scale=self.tensor_scale
+        )
+        return x.astype(jnp.float32)
+
+    def derivative(self) -> Array | None:
+        """The factor or mask on the derivative of each of its floats; `None` for 1."""
+        return ops.derivative(
+            self.x, self.key, self.tensor_scale, None, quantizer=self.quantizer, axis=self.axis
+        )
+
+    # The rest is for the inside of a primitive.
+
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        if self.quantizer is None:
+            return unpack(self.x)
+        return encode(self.x, self.key, self.tensor_scale, None, self.quantizer, self.axis)
+
+    def bits(self) -> Array:
+        """Float32 patterns of its values, without any tensor scale."""
+        if self.format is None:
+            return codes.widen(self.x)
+        return self._parts.blocks.join(self._parts.block_scaled())
+
+    def codes(self) -> tuple[Array, Array | None]:
+        """The codes of its elements and of its block scales."""
+        if self.packed:
+            return load(self.x, self.x.length), self.x.scales
+        blocks, scales = self._parts.blocks, self._parts.scales.block
+        return blocks.join(self._parts.code), None if scales is None else scales.squeeze(
+            blocks.within
+        )
+
+    def multiplier(self) -> Array | None:
+        """The tensor scale that `bits` and `codes` leave out."""
+        return self.x.tensor_scale if self.packed else self.quantizer and self._parts.tensor_scale

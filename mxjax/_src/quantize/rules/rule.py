@@ -1,0 +1,126 @@
+"""What a scale rule is, and what it sees."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxjax._src.formats import Format, floats
+from mxjax._src.formats.floats import INF, MAGNITUDE, SIGN, from_bits, to_bits
+from mxjax._src.formats.scales import Scales
+from mxjax._src.quantize.blocks import Blocks
+from mxjax._src.quantize.roundings import NEAREST, Elements, OwnRounding, Rounding, limit
+from mxjax._src.xla.primitive import wide_types
+
+
+class Site(NamedTuple):
+    """A tensor whose block scales are to be chosen, in the split view.
+
+    Attributes:
+        bits: Its float32 patterns.
+        largest: The largest magnitude in each block.
+        scales: Its tensor scale, with no block scales yet.
+        target: The value that a block's largest is aimed at, for scales other than E8M0.
+        rounding: How its elements will be rounded.
+        key: If the rule is stochastic.
+    """
+
+    blocks: Blocks
+    bits: Array
+    largest: Array
+    scales: Scales
+    target: float
+    rounding: Rounding | OwnRounding = NEAREST
+    key: Array | None = None
+
+    @property
+    def format(self) -> Format:
+        return self.scales.format
+
+    def least_squares(self, candidates: Sequence[Array]) -> Array:
+        """For each block, the first of some scale codes near the plain one with the least error."""
+        # A choice that saw the noise would be biased.
+        rounding = NEAREST if self.rounding.stochastic else self.rounding
+        magnitudes = self.bits & MAGNITUDE
+
+        def decoded(code: Array) -> Array:
+            """Along the sign of the value that it stands for."""
+            trial = self.scales._replace(block=code)
+            scaled = trial.divide(magnitudes, near=True)
+            found = rounding.elements(self.bits, scaled, limit(trial, 1), self.format.element, None)
+            symmetric = self.format.narrow and isinstance(rounding, Rounding)
+            element = found.magnitude | (0 if symmetric else (found.sign ^ self.bits) & SIGN)
+            return from_bits(element).astype(jnp.float64) * trial.wide_block()
+
+        def better(best: Array, code: Array) -> tuple[Array, None]:
+            # (x - g v)^2 - (x - g w)^2 = g (w - v) (2 x - g (v + w)). Without the leading g these
+            # terms are exact in float64, so a tie is a true tie and no compiler can move it.
+            v, w = decoded(best), decoded(code)
+            gain = (w - v) * (
+                2 * floats.to_float64(magnitudes) - self.scales.wide_tensor() * (v + w)
+            )
+            return jnp.where(self.blocks.sum(gain) > 0, code, best), None
+
+        best, *others = candidates
+        if len(others) > 2:
+            return lax.scan(better, best, jnp.stack(others))[0]
+        for code in others:
+            best, _ = better(best, code)
+        return best
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleRule:
+    """A built-in rule. It is called as a user's is, but a quantiser takes its faster `codes`.
+
+    Attributes:
+        stochastic: Whether it needs a key.
+        adaptive: Whether it looks at the values, and so needs a tensor scale computed from them.
+        refines: Whether `refined` changes the scales once the elements are rounded.
+        overshoot: How many binades an E8M0 scale can stand above the OCP rule's. `None` means any
+            number, above or below.
+        spare: Whether it may enlarge a scale, so that the largest must start at a power of two.
+        headroom: Its own share of the largest element to aim at.
+    """
+
+    stochastic: ClassVar[bool] = False
+    adaptive: ClassVar[bool] = True
+    refines: ClassVar[bool] = False
+    overshoot: ClassVar[int | None] = 1
+    spare: ClassVar[bool] = False
+    headroom: ClassVar[float] = 1.0
+
+    def __call__(self, blocks: Array, format: Format) -> Array:
+        """The scale of each block of finite float32 `[..., values]`, before any refinement."""
+        plain = Format(format.element, blocks.shape[-1], format.scale)
+        if not self.suits(plain):
+            raise ValueError(f"{self} cannot choose the scales of {format.name}.")
+        with wide_types():
+            cut = Blocks(blocks.shape, plain, -1)
+            bits, scales = cut.split(to_bits(blocks)), Scales(plain, None)
+            largest = cut.maximum(bits & MAGNITUDE)
+            code = self.codes(Site(cut, bits, largest, scales, format.element.max * self.headroom))
+            values = scales._replace(block=code).block_value()
+            return jnp.where(largest < INF, values, jnp.nan)[..., 0, 0]
+
+    def suits(self, format: Format) -> bool:
+        """Whether it can choose this format's scales."""
+        return format.scale is not None
+
+    def check(self, format: Format, rounding: Any) -> None:
+        """Raises if its settings do not fit the quantiser's."""
+
+    @property
+    def without_transform(self) -> "ScaleRule":
+        """What stands in for it where no transform may mix the values, as in attention."""
+        return self
+
+    def codes(self, site: Site) -> Array:
+        """The scale code of each finite block."""
+        raise NotImplementedError
+
+    def refined(self, site: Site, scales: Scales, elements: Elements) -> Array:
+        """New codes, for the elements that were rounded under `scales`."""
+        raise NotImplementedError

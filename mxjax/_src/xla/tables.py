@@ -1,0 +1,35 @@
+"""Searching and indexing small constant tables, in forms that join the loop around them."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+LONGEST_CHAIN = 32
+
+
+def count_below(limits: np.ndarray, x: Array) -> Array:
+    """How many of a few rising limits are at most each of `x`."""
+    if len(limits) > LONGEST_CHAIN:
+        count = jnp.zeros_like(x, jnp.int32)
+        for bit in reversed(range(len(limits).bit_length())):
+            more = count + (1 << bit)
+            count = jnp.where((more <= len(limits)) & (look_up(limits, more - 1) <= x), more, count)
+        return count
+    return sum(((x >= limit).astype(jnp.int32) for limit in limits), jnp.zeros_like(x, jnp.int32))
+
+
+def look_up(table: Any, index: Array) -> Array:
+    """`table[index]`. A short one is a chain of selections, which vectorises and shards."""
+    if len(table) > LONGEST_CHAIN:
+        sharding = jax.typeof(index).sharding
+        spec = sharding.spec if sharding.mesh.explicit_axes else None
+        return jnp.asarray(table).at[index].get(mode="clip", out_sharding=spec)
+    level = list(table)
+    for bit in range((len(table) - 1).bit_length()):
+        odd, pairs = index & 1 << bit != 0, itertools.zip_longest(level[::2], level[1::2])
+        level = [low if high is None else jnp.where(odd, high, low) for low, high in pairs]
+    return jnp.broadcast_to(level[0], index.shape)
