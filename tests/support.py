@@ -18,7 +18,12 @@ MX = [name for name, spec in reference.FORMATS.items() if spec[2] == "e8m0"]
 NAMED = list(reference.FORMATS)
 DTYPES = [np.float32, ml_dtypes.bfloat16, np.float16]
 ROUNDINGS = ["nearest_even", "nearest_away", "nearest_toward_zero", "truncate"]
-OWN_ELEMENTS = {"e1m2": mx.Element(1, 2), "e2m2": mx.Element(2, 2), "int4": mx.Element.integer(4)}
+OWN_ELEMENTS = {
+    "e1m2": mx.Element(1, 2),
+    "e2m2": mx.Element(2, 2),
+    "int4": mx.Element.integer(4),
+    "e3m0": mx.Element(3, 0),
+}
 MATMUL = (((1,), (0,)), ((), ()))
 
 VECTORS = Path(os.environ.get("MXJAX_VECTORS", "unset"))

@@ -136,3 +136,28 @@ def test_the_experiments_llama_has_the_logits_of_transformers():
     with torch.no_grad():
         expected = theirs(torch.from_numpy(tokens).long()).logits.numpy()
     np.testing.assert_allclose(model(tokens, llama.layer_by_layer), expected, atol=2e-3)
+
+
+def test_torchao_nf4():
+    torch = pytest.importorskip("torch", reason=NEEDS_PEERS)
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+    x, grid = normal(1024, 256), mx.Format("nf4").element.grid
+    ties = ((grid[1:] + grid[:-1]) / 2).view(np.int32)[:, None] + np.int32([-1, 0, 1])
+    x[0, :64] = np.pad([1, *ties.view(np.float32).ravel()], (0, 18))
+    theirs, ours = to_nf4(torch.from_numpy(x), 64, 256), mx.quantize(x, "nf4")
+    packed = theirs.quantized_data.numpy()
+    assert_same_bits(ours.codes.ravel(), np.stack([packed >> 4, packed & 15], -1).ravel())
+    assert_same_bits(grid, theirs.nf4.numpy())
+    assert_same_bits(ours.scale_values, abs(x).reshape(1024, 4, 64).max(-1))
+
+
+def test_gfloat_ties_without_a_mantissa():
+    info = gfloat.FormatInfo(
+        "e3m0", 4, 1, bias=3, is_signed=True, domain=gfloat.Domain.Finite, has_nz=True,
+        num_high_nans=0, has_subnormals=True, is_twos_complement=False,
+    )  # fmt: skip
+    x = np.float32([0.125, 0.375, 0.75, 1.5, 3, -6, 12])
+    found = mx.fake_quantize(x, mx.Quantizer(mx.Format(mx.Element(3, 0)), "unit"))
+    assert found.tolist() == [gfloat.round_float(info, value) for value in x.tolist()]
+    assert found[2] == 0.5

@@ -36,8 +36,17 @@ INPUTS = {
     "bfloat16": (SQUARE, -1, "bfloat16"),
     "float16": (SQUARE, -1, "float16"),
 }
+
+
+def own_floor(blocks: jax.Array, format: mx.Format) -> jax.Array:
+    """The default rule, as a user would write it."""
+    return 2.0 ** (jnp.floor(jnp.log2(abs(blocks).max(-1))) - format.element.emax)
+
+
 QUANTIZERS = [
-    *map(mx.Quantizer, ("mxfp4", "mxint8", "nvfp4", "fp8_e4m3")),
+    *map(mx.Quantizer, ("mxfp4", "mxint8", "nvfp4", "fp8_e4m3", "nf4")),
+    mx.Quantizer(mx.Format("e4m3", 128, "float32")),
+    mx.Quantizer("mxfp4", own_floor),
     mx.Quantizer(mx.Format("e2m1", (32, 32))),
     mx.Quantizer("nvfp4", per_row=True),
     mx.Quantizer("mxfp4", rounding="stochastic", hardware="gfx950"),

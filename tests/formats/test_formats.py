@@ -17,7 +17,7 @@ def test_named_formats_are_the_references():
     ]
 
 
-@pytest.mark.parametrize("name", ELEMENTS)
+@pytest.mark.parametrize("name", [name for name in ELEMENTS if name != "nf4"])
 def test_element_range(name):
     element, grid = ELEMENTS[name], reference.grid(name)
     assert [element.value(code) for code in range(element.max_code + 1)] == grid
@@ -25,8 +25,14 @@ def test_element_range(name):
 
 
 def test_reprs_rebuild_the_value():
-    for value in (mx.Format(mx.Element(1, 2), (8, 8), "e5m3"), mx.Quantizer(FORMATS["nvfp4"])):
-        assert eval(repr(value), vars(mx).copy()) == value
+    for value in (
+        mx.Format(mx.Element(1, 2), (8, 8), "e5m3"),
+        mx.Format(mx.Element.codebook([-1, 0.3, 1]), (2, 8), mx.Element(3, 2)),
+        mx.Quantizer(FORMATS["nvfp4"]),
+        mx.Quantizer("nvfp4", "ms_eden", run=64, tensor_scale=0.1),
+        mx.Quantizer("nf4"),
+    ):
+        assert eval(repr(value), vars(mx) | vars(mx.stages)) == value
 
 
 @pytest.mark.parametrize("axis", [-1, -2, -3])
@@ -59,13 +65,25 @@ def test_packing_is_a_little_endian_bit_string(bits, axis):
         (lambda: mx.Format("e2m2"), "e2m1"),
         (lambda: mx.Format("e2m1", 0), "block must"),
         (lambda: mx.Format("e2m1", 2.5), "block must"),
-        (lambda: mx.Format("e2m1", (16, 32)), "square"),
+        (lambda: mx.Format("e2m1", (16, 32, 2)), "a tile such as"),
         (lambda: mx.Format("e2m1", None), "no NaN"),
         (lambda: mx.Format("e4m3", None, "e4m3"), "block size"),
-        (lambda: mx.Format("e2m1", 16, "e5m2"), "e8m0, e4m3, e5m3"),
+        (lambda: mx.Format("e2m1", 16, "e9m9"), "e8m0, e4m3, e5m3"),
         (lambda: mx.Quantizer(mx.Format("e2m1", tensor_scale=True)), "only undoes a prescale"),
         (lambda: mx.Format(mx.Element(5, 10)), "8 bits"),
         (lambda: mx.Format(mx.Element(7, 0)), "out of range"),
+        (lambda: mx.Format("e2m1", 16, "nf4"), "cannot be a scale"),
+        (lambda: mx.Format("e2m1", 16, mx.Element(5, 3, signed=False)), "spare for NaN"),
+        (lambda: mx.Format(mx.Element.codebook([-1, 1])), "needs one"),
+        (lambda: mx.Element.codebook([1, np.nan]), "finite values"),
+        (lambda: mx.Element.codebook(range(257)), "2 to 256"),
+        (lambda: mx.Element.codebook([[0, 1]]), "a list of"),
+        (lambda: mx.Quantizer(mx.Format("e4m3", 8, "float32", True)), "span all of float32"),
+        (lambda: mx.Quantizer("mxfp4", tensor_scale=2), "has no tensor scale"),
+        (lambda: mx.Quantizer("nvfp4", tensor_scale=0), "positive, finite"),
+        (lambda: mx.Quantizer("nvfp4", tensor_scale=2, per_row=True), "not static"),
+        (lambda: mx.Quantizer("fp8_e4m3", lambda blocks, format: blocks), "cannot choose"),
+        (lambda: mx.Quantizer("nvfp4", run=64), "ms_eden"),
         (lambda: mx.Element(0, 3), "Element.integer"),
     ],
 )

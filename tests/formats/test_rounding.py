@@ -9,7 +9,7 @@ from mxjax._src.formats.rounding import round_to_grid
 from tests import reference
 from tests.support import OWN_ELEMENTS, ROUNDINGS
 
-ALL = ELEMENTS | OWN_ELEMENTS
+ALL = {name: element for name, element in ELEMENTS.items() if name != "nf4"} | OWN_ELEMENTS
 
 
 def boundaries(element):

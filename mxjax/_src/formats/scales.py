@@ -23,6 +23,8 @@ def storage(scale: Element) -> np.dtype:
 
 def nan_code(scale: Element) -> int:
     """The code of a block that is not finite. A type without NaN gives one that it never needs."""
+    if scale.bits > 8:
+        return scale.max_code + 1 | 1 << scale.mantissa_bits - 1
     return scale.nan_code or (0xFF if scale.bits < 8 else 0x80)
 
 

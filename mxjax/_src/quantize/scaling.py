@@ -46,9 +46,7 @@ def choose_scales(
     if (scale := quantizer.format.scale) is None:
         return site, scales
     code = (
-        quantizer.rule.codes(site)
-        if wanted is None
-        else wanted_codes(wanted, site, excuse_extremes=False)
+        quantizer.rule.codes(site) if wanted is None else wanted_codes(wanted, site, computed=False)
     )
     return site, scales._replace(
         block=materialize(jnp.where(site.largest < INF, code, nan_code(scale)))

@@ -71,7 +71,9 @@ class Primitive:
         with jax.disable_jit(False):
             return _compiled(self.primitive, **params)(*leaves)
 
-    def _batch(self, leaves: Any, axes: Any, *, mapped: Mapped, **params: Any) -> tuple[Any, Any]:
+    def _batch(
+        self, leaves: Any, axes: Any, /, *, mapped: Mapped, **params: Any
+    ) -> tuple[Any, Any]:
         # The lowering applies the vmap, so each example keeps its own tensor scale and noise.
         results = self.primitive.bind(*leaves, mapped=(*mapped, tuple(axes)), **params)
         return results, [0] * len(results)

@@ -32,18 +32,21 @@ def default_rule(format: Format) -> ScaleRule:
     return Floor() if format.power_of_two else Nearest()
 
 
-def wanted_codes(wanted: Array, site: Site, *, excuse_extremes: bool) -> Array:
+def wanted_codes(wanted: Array, site: Site, *, computed: bool) -> Array:
     """The codes nearest to float32 scales. One that is not positive and finite gives NaN.
 
     It does no harm to a block that the default rule would make zero, which then takes that rule's.
+    Scales that were `computed` also give way to it in blocks of zeros, and where they may have
+    overflowed or underflowed.
     """
     scale, bits = site.format.scale, to_bits(site.blocks.spread(wanted))
     assert scale is not None
     default, zeros = default_rule(site.format).codes(site), site.largest == 0
     excused = zeros if site.format.power_of_two else default == 0
-    if excuse_extremes:
-        excused |= (site.largest < MODERATE[0]) | (site.largest > MODERATE[1])
     valid = (bits > 0) & (bits < INF)
+    if computed:
+        excused |= (site.largest < MODERATE[0]) | (site.largest > MODERATE[1])
+        valid &= ~zeros
     return jnp.where(valid, nearest_code(bits, scale), jnp.where(excused, default, nan_code(scale)))
 
 
@@ -92,4 +95,4 @@ class OwnRule(ScaleRule):
         wanted = plugins.call(
             "scale rule", function, blocks.shape[:-1], blocks, *arguments, key=key
         )
-        return wanted_codes(wanted, site, excuse_extremes=True)
+        return wanted_codes(wanted, site, computed=True)
