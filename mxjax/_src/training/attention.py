@@ -11,14 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxjax._src.formats import Format
+from mxjax._src.formats import Element, Format
 from mxjax._src.formats.element import Codebook
 from mxjax._src.formats.floats import power_of_two
+from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.ops import matmul
+from mxjax._src.quantize.array import store
 from mxjax._src.quantize.ops import quantize
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.custom import OwnQuantizer
 from mxjax._src.training.dot import linear, operand
 from mxjax._src.training.recipe import Matmul, Recipe, per_vector
+from mxjax._src.units.model import Model
 
 
 def scores(queries: Array, keys: Array, key: Array | None, recipe: Recipe) -> Array:
@@ -37,26 +41,42 @@ def mix(weights: Array, values: Array, key: Array | None, recipe: Recipe) -> Arr
     left out; a scale rule that relies on one names its stand-in. A user's whole quantiser is called
     on each token's values.
     """
-    lhs, rhs = per_vector(recipe.forward.lhs, -1), recipe.forward.rhs
+    lhs, rhs, hardware = recipe.per_token().forward.lhs, recipe.forward.rhs, recipe.forward.hardware
     weights, values = weights.astype(jnp.float32), values.astype(jnp.float32)
     if isinstance(lhs, Quantizer):
         lhs = dataclasses.replace(lhs, scale_rule=lhs.rule.without_transform)
     if isinstance(rhs, OwnQuantizer):
-        values, rhs = operand(values, per_vector(rhs, -1), -1, key, 1).values(), None
-    elif rhs is not None:
-        largest = jnp.abs(values).max(-1, keepdims=True, initial=0)
-        element = rhs.format.element
-        if isinstance(
-            element, Codebook
-        ):  # Only its largest magnitude counts, and E8M0 needs a zero.
-            element = Codebook([0, element.max])
-        code = quantize(largest, Quantizer(Format(element, 1), "rceil")).scales
-        assert code is not None
-        exponent = jnp.clip(code.astype(jnp.int32) - 127, -100, 126)
+        own = operand(values, per_vector(rhs, -1), -1, key, 1)
+        # A device takes no floats, so it gets these in the format that they came in.
+        rhs = Quantizer(own.format) if own.format and isinstance(hardware, Model) else None
+        values = own.values()
+    if rhs is not None:
+        exponent = _exponents(values, rhs.format.element)
         weights, values = weights * power_of_two(exponent).mT, values * power_of_two(-exponent)
         rhs = Quantizer(rhs.format, "unit", rhs.rounding, hardware=rhs.hardware)
-    forward = Matmul(lhs, per_vector(rhs, -2), recipe.forward.hardware)
-    return linear(weights, values, key, Recipe(forward))
+    left = operand(weights, lhs, -1, key, 0)
+    left = left if lhs is None else _keeping_zeros(left, weights)
+    return matmul(left, operand(values, per_vector(rhs, -2), -2, key, 1), hardware=hardware)
+
+
+def _exponents(values: Array, element: Element) -> Array:
+    """For each token, the least power of two under which its values do not clip."""
+    if isinstance(element, Codebook):  # Only its largest magnitude counts, and E8M0 needs a zero.
+        element = Codebook([0, element.max])
+    largest = jnp.abs(values).max(-1, keepdims=True, initial=0)
+    code = quantize(largest, Quantizer(Format(element, 1), "rceil")).scales
+    assert code is not None
+    return jnp.clip(code.astype(jnp.int32) - 127, -100, 126)
+
+
+def _keeping_zeros(left: Operand, weights: Array) -> Operand:
+    """A masked token's weight must stay zero, which a codebook or a user's quantiser may not do."""
+    if left.quantizer is not None and 0 in left.quantizer.format.element.grid:
+        return left
+    if not (left.packed and left.x.format.narrow):
+        return Operand(jnp.where(weights == 0, 0, left.values()))
+    data = store(jnp.where(weights == 0, 0, left.x.codes), left.x.format.element.bits, -1)
+    return Operand(dataclasses.replace(left.x, data=data))
 
 
 def _mix_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Array, Array, None]:

@@ -29,13 +29,13 @@ class OwnQuantizer:
     @property
     def stochastic(self) -> bool:
         """Whether it needs a key."""
-        return getattr(self.function, "stochastic", None) or _uses_key(self.function)
+        return bool(getattr(self.function, "stochastic", None) or _uses_key(self.function))
 
     def __call__(self, x: Array, axis: int, key: Array | None) -> Array | MXArray:
         if not self.per_vector:
             return self._checked(x, axis, key)
         vectors = x if axis == -1 else x.mT
-        function: Any = lambda vector, key: self._checked(vector, -1, key)  # noqa: E731
+        function: Any = functools.partial(self._vector, axis)
         for _ in range(x.ndim - 1):
             function = jax.vmap(function)
         result = function(
@@ -43,8 +43,25 @@ class OwnQuantizer:
         )
         return result if axis == -1 else result.mT
 
+    def _vector(self, axis: int, x: Array, key: Array | None) -> Array | MXArray:
+        """The function gets a matrix of one row or column, in which a tile is a block."""
+        q = self._checked(jnp.expand_dims(x, -3 - axis), axis, key)
+        if not isinstance(q, MXArray):
+            return q.ravel()
+        data, scales = jax.tree.map(jnp.ravel, (q.data, q.scales))
+        scale = None if q.tensor_scale is None else q.tensor_scale.reshape(())
+        return MXArray(data, scales, scale, q.format.along(axis), -1, q.length)
+
     def _checked(self, x: Array, axis: int, key: Array | None) -> Array | MXArray:
-        result = self.function(x, axis, key)
+        try:
+            result = self.function(x, axis, key)
+        except Exception as error:
+            if key is None and _uses_key(self.function) is None:
+                error.add_note(
+                    f"The quantiser {self} got key=None, as it fails on the 128x128 matrix that "
+                    "shows whether it needs one. If it does, give it the attribute stochastic=True."
+                )
+            raise
         if not isinstance(result, MXArray):
             return plugins.checked_result("quantiser", self.function, result, x.shape)
         try:
@@ -59,15 +76,15 @@ class OwnQuantizer:
 
 
 @functools.lru_cache(maxsize=256)
-def _uses_key(function: Any) -> bool:
-    """Found by tracing it. One that takes only some shapes must have the attribute `stochastic`."""
+def _uses_key(function: Any) -> bool | None:
+    """Found by tracing it, unless it has the attribute `stochastic`. `None` if that fails."""
     if hasattr(function, "stochastic"):
         return False
     arguments = jax.ShapeDtypeStruct((128, 128), jnp.float32), jax.eval_shape(jax.random.key, 0)
     try:
         jaxpr = jax.make_jaxpr(lambda x, key: function(x, -1, key))(*arguments).jaxpr
     except Exception:  # The real call will raise it, if it is no matter of the shape.
-        return False
+        return None
     return any(var is jaxpr.invars[1] for eqn in jaxpr.eqns for var in eqn.invars)
 
 
@@ -87,3 +104,11 @@ def apply_transform(transform: Any, x: Array, axis: int, key: Array | None) -> A
     if getattr(result, "ndim", None) == x.ndim:
         shape[axis] = max(shape[axis], result.shape[axis])
     return plugins.checked_result("transform", transform, result, tuple(shape))
+
+
+def invert_transform(transform: Any, w: Array, shape: tuple[int, ...]) -> Array:
+    """Undoes the transform of weights that had `shape`, padding included."""
+    result = transform.inverse(w, -2, key=None)
+    if getattr(result, "shape", None) == w.shape:
+        result = result[..., : shape[-2], :]
+    return plugins.checked_result("inverse of the transform", transform, result, shape)

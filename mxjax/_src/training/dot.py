@@ -47,6 +47,7 @@ class Frozen:
         return dataclasses.replace(self, shape=shape)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))  # A user's function then fuses as in a call.
 def freeze(
     w: Array, contracted: Axes, batch: Axes, forward: Matmul, tensor_scale: Array | None = None
 ) -> MXArray:

@@ -18,7 +18,8 @@ Side = Quantizer | OwnQuantizer | None
 SideLike = QuantizerLike | Callable[..., Any] | None
 
 
-def _side(side: SideLike) -> Side:
+def as_side(side: SideLike) -> Side:
+    """A quantiser in any of its spellings, as a `Matmul` holds it."""
     if side is None or isinstance(side, OwnQuantizer):
         return side
     return (
@@ -55,7 +56,10 @@ class Matmul:
     ) -> None:
         transform = None if transform is None else checked_transform(transform)
         vars(self).update(
-            lhs=_side(lhs), rhs=_side(rhs), hardware=as_arithmetic(hardware), transform=transform
+            lhs=as_side(lhs),
+            rhs=as_side(rhs),
+            hardware=as_arithmetic(hardware),
+            transform=transform,
         )
         if not isinstance(self.hardware, Model):
             return
@@ -76,7 +80,7 @@ class Matmul:
 
     def __str__(self) -> str:
         text = " x ".join(str(operand or "float") for operand in (self.lhs, self.rhs))
-        if isinstance(self.transform, Hadamard):
+        if type(self.transform) is Hadamard:
             text += f", {'random ' * self.transform.stochastic}H{self.transform.size}"
         elif self.transform is not None:
             text += f", {plugins.label(self.transform)}"
