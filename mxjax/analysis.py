@@ -21,6 +21,7 @@ from mxjax._src.matmul.operand import Operand
 from mxjax._src.measures.tensors import (
     QuantizationError,
     format_errors,
+    known,
     quantization_error,
     ratio,
     rounding_noise,
@@ -124,8 +125,8 @@ def layer_errors(
     """Error, clipping and underflow of each layer's tensors, as an unquantised pass gives them.
 
     With a `loss`, the gradient of each layer's outputs is measured too, as dgrad quantises it. A
-    layer that is called several times, or a stack of layers, is pooled. A tensor scale that fused
-    layers share enters their `"outputs"`; their `"weights"` are measured under their own.
+    layer that is called several times, or a stack of layers, is pooled. Layers that share a tensor
+    scale are measured under it. What a whole quantiser of a user's clips is not known.
     """
     calls: dict[str, list[Any]] = collections.defaultdict(list)
     gradients: dict[str, list[Any]] = collections.defaultdict(list)
@@ -153,7 +154,7 @@ def layer_errors(
     rows = []
     for path, _, hook in converted(model):
         for name, error in _measure(hook.recipe, calls[path], gradients[path], seed).items():
-            shares = (None, None) if name == "outputs" else (error.clipped, error.flushed)
+            shares = (None, None) if name == "outputs" else (known(error.clipped), error.flushed)
             rows.append(LayerError(path, name, error.sqnr_db, *shares))
     return Table(rows)
 
@@ -164,12 +165,15 @@ def _measure(
     errors: dict[str, QuantizationError] = collections.defaultdict(QuantizationError)
     key, forward = jax.random.key(seed), recipe.forward
     for x, weights in calls:
-        w = weights.x if isinstance(weights, Operand) else weights
+        w, shared = (
+            (weights.x, weights.tensor_scale) if isinstance(weights, Operand) else (weights, None)
+        )
         rotated = transformed(forward, (x, w), (-1, -2), key, 0)
         named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
         for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):
             if quantizer is not None:
-                errors[name] += value_error(tensor, quantizer, axis, key)
+                scale = shared if name == "weights" else None
+                errors[name] += value_error(tensor, quantizer, axis, key, scale)
         exact = np.asarray(x, float) @ np.asarray(w, float)
         if forward.lhs or forward.rhs:
             y = linear(jnp.asarray(x), jax.tree.map(jnp.asarray, weights), key, recipe)

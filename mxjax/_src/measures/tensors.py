@@ -3,28 +3,39 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format
+from mxjax._src.formats.element import FLOAT32, Codebook
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import checked_floats, dequantize, quantize, scaled_values
-from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
 from mxjax._src.table import Table, column
+from mxjax._src.training.custom import OwnQuantizer
+from mxjax._src.training.recipe import as_side
 
 PROBE_ROWS = 16
 PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matmul error looks at.
 SUMMED_AT_ONCE = 1 << 16
 SERIAL_PRODUCTS = 1 << 18  # Up to here, OpenBLAS multiplies on the calling thread.
 
+Measured = QuantizerLike | Callable[..., Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class QuantizationError:
-    """Sums over quantised values. Adding two of them pools their tensors."""
+    """Sums over quantised values. Adding two of them pools their tensors.
+
+    A whole quantiser of a user's does not say what it clips, nor, if it gives floats, what it would
+    store. Those figures are NaN.
+    """
 
     values: float = 0
     nbytes: float = 0
@@ -68,13 +79,24 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
+def known(figure: float) -> float | None:
+    """A figure for a table, which leaves NaN blank."""
+    return None if math.isnan(figure) else figure
+
+
+def _checked(quantizer: Measured) -> Quantizer | OwnQuantizer:
+    if (side := as_side(quantizer)) is None:
+        raise TypeError("None quantises nothing. Give a format, a Quantizer or a function.")
+    return side
+
+
 @functools.lru_cache(maxsize=32)
 def activations(length: int) -> np.ndarray:
     """The seeded Gaussian rows that weights with rows of `length` are multiplied by."""
     return np.random.default_rng(length).standard_normal((PROBE_ROWS, length), np.float32)
 
 
-def quantization_error(weights: ArrayLike, quantizer: QuantizerLike) -> QuantizationError:
+def quantization_error(weights: ArrayLike, quantizer: Measured) -> QuantizationError:
     """What quantising does to a finite tensor whose last axis is the contracted one.
 
     Examples:
@@ -82,7 +104,7 @@ def quantization_error(weights: ArrayLike, quantizer: QuantizerLike) -> Quantiza
         >>> round(quantization_error(weights, "mxfp4").sqnr_db, 1)
         18.8
     """
-    w, quantizer = checked_floats(weights), as_quantizer(quantizer)
+    w, quantizer = checked_floats(weights), _checked(quantizer)
     first, second = jax.random.split(jax.random.key(0))
     error, decoded = _value_error(w, quantizer, -1, first)
     x = activations(min(w.shape[-1], PROBE_SIZE))
@@ -94,17 +116,28 @@ def quantization_error(weights: ArrayLike, quantizer: QuantizerLike) -> Quantiza
     return error + product_error(dots(wide(x), exact), dots(wide(rounded), approximate))
 
 
-def value_error(x: ArrayLike, quantizer: Quantizer, axis: int, key: Array) -> QuantizationError:
+def value_error(
+    x: ArrayLike,
+    quantizer: Quantizer | OwnQuantizer,
+    axis: int,
+    key: Array,
+    tensor_scale: Any = None,
+) -> QuantizationError:
     """`quantization_error` along any axis, without the matmul."""
-    return _value_error(checked_floats(x), quantizer, axis, jax.random.split(key)[0])[0]
+    return _value_error(checked_floats(x), quantizer, axis, jax.random.split(key)[0], tensor_scale)[
+        0
+    ]
 
 
 def _value_error(
-    x: Array, quantizer: Quantizer, axis: int, key: Array
+    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array, scale: Any = None
 ) -> tuple[QuantizationError, np.ndarray]:
-    decoded, clipped, packed = _round(x, quantizer, axis, key)
+    decoded, clipped, packed = _round(x, quantizer, axis, key, scale)
     flat = [np.asarray(t).ravel() for t in (x, decoded, clipped)]
-    error = QuantizationError(nbytes=float(packed.nbytes))
+    error = QuantizationError(
+        nbytes=float(packed.nbytes) if isinstance(packed, MXArray) else math.nan,
+        clipped_values=math.nan if isinstance(quantizer, OwnQuantizer) else 0,
+    )
     for start in range(0, x.size, SUMMED_AT_ONCE):
         exact, approximate, beyond = (t[start : start + SUMMED_AT_ONCE] for t in flat)
         error += rounding_error(wide(exact), wide(approximate), beyond)
@@ -112,20 +145,29 @@ def _value_error(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _round(x: Array, quantizer: Quantizer, axis: int, key: Array) -> tuple[Array, Array, MXArray]:
+def _round(
+    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array, scale: Any = None
+) -> tuple[Array, Array, Array | MXArray]:
     """The decoded values, which of them were clipped, and their storage."""
     used = key if quantizer.stochastic else None
-    packed = quantize(x, quantizer, axis, key=used)
+    if isinstance(quantizer, OwnQuantizer):
+        own = quantizer(x, axis, used)
+        return dequantize(own) if isinstance(own, MXArray) else own, jnp.zeros(x.shape, bool), own
+    packed = quantize(x, quantizer, axis, key=used, tensor_scale=scale)
     clipped = clips(
-        scaled_values(x, used, None, quantizer=quantizer, axis=packed.axis), quantizer.format
+        scaled_values(x, used, scale, quantizer=quantizer, axis=packed.axis), quantizer.format
     )
     return dequantize(packed), clipped, packed
 
 
 def clips(scaled: Array, format: Format) -> Array:
-    """Which values, already over their scales, lie beyond the largest element."""
-    # A computed tensor scale is rounded, which can put the maximum a hair beyond the limit.
-    return abs(scaled) > format.element.max * (1 + 2**-22 * format.tensor_scale)
+    """Which values, already over their scales, lie beyond either end of the elements."""
+    # A computed float32 scale is rounded, which can put the maximum a hair beyond the limit.
+    element, rounded = format.element, format.tensor_scale or format.scale == FLOAT32
+    slack = element.max * 2**-22 * rounded
+    if isinstance(element, Codebook):
+        return (scaled < element.values[0] - slack) | (scaled > element.values[-1] + slack)
+    return abs(scaled) > element.max + slack
 
 
 @np.errstate(invalid="ignore")
@@ -169,18 +211,19 @@ class FormatError:
     """A row of `format_errors`, with the figures of `QuantizationError`."""
 
     quantizer: str = column("quantiser")
-    bits_per_value: float = column("bits/value", ".2f")
+    bits_per_value: float | None = column("bits/value", ".2f")
     sqnr_db: float = column("SQNR (dB)", ".2f")
-    clipped: float = column("clipped", ".2%")
+    clipped: float | None = column("clipped", ".2%")
     flushed: float = column("flushed to 0", ".2%")
 
 
-def format_errors(x: ArrayLike, quantizers: Iterable[QuantizerLike]) -> Table[FormatError]:
+def format_errors(x: ArrayLike, quantizers: Iterable[Measured]) -> Table[FormatError]:
     """What each quantiser does to a tensor, along its last axis."""
-    chosen = map(as_quantizer, quantizers)
+    chosen = map(_checked, quantizers)
     errors = ((str(q), value_error(x, q, -1, jax.random.key(0))) for q in chosen)
     return Table(
-        FormatError(n, e.bits_per_value, e.sqnr_db, e.clipped, e.flushed) for n, e in errors
+        FormatError(n, known(e.bits_per_value), e.sqnr_db, known(e.clipped), e.flushed)
+        for n, e in errors
     )
 
 
