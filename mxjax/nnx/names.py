@@ -1,19 +1,27 @@
 """The names that checkpoints give to a model's variables."""
 
 import collections
+import functools
 import hashlib
+import itertools
+import math
 import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from mxjax._src.training.custom import apply_transform
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.recipe import Matmul
+from mxjax.nnx.freezing import layout_of
 from mxjax.nnx.hooks import hook_of, modules
 from mxjax.nnx.paths import walk
 
-BASIS = re.compile(r"_hadamard\d+(_unsigned|_signs[0-9a-f]+)?$")
+BASIS = re.compile(r"(_hadamard\d+(_unsigned|_signs[0-9a-f]+)?|_basis[0-9a-f]{16})$")
 # What PyTorch calls `weight`. If a module has several of these, the first gets that name.
 _WEIGHTS = ("weight", "kernel", "embedding", "scale")
 
@@ -28,19 +36,46 @@ class Place(NamedTuple):
     forward: Matmul | None
 
     @property
-    def transform(self) -> Hadamard | None:
+    def transform(self) -> Any:
         """The basis of its packed form."""
         return None if self.forward is None else self.forward.transform
 
     def packed_names(self) -> list[str]:
-        """The name of its packed form, which states any basis; then that name without the signs."""
+        """The name of its packed form, which states any basis; then others that it loads from."""
         if (transform := self.transform) is None:
             return [self.name]
+        if type(transform) is not Hadamard:
+            digests = _digests(transform, layout_of(self.layer).matrices[:-1])
+            return [f"{self.name}_basis{digest}" for digest in digests]
         short, signs = f"{self.name}_hadamard{transform.size}", transform.signs
         if signs is None or set(signs) == {1}:
             return [f"{short}_unsigned", short]
         digest = hashlib.sha256(bytes(sign == -1 for sign in signs)).hexdigest()
         return [f"{short}_signs{digest[:16]}", short]
+
+
+@functools.lru_cache(maxsize=256)
+def _digests(transform: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """What a user's transform does to fixed columns of `shape`, as four rounded numbers.
+
+    They are the result's size and three projections of it. Another machine's arithmetic may tip a
+    rounding the other way, so after the nearest digest come all of those around it.
+    """
+
+    def fixed(label: bytes, *shape: int) -> np.ndarray:
+        stream = hashlib.shake_128(label).digest(math.prod(shape))
+        return (np.frombuffer(stream, np.uint8).reshape(shape) - 127.5) / 64
+
+    with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
+        probe = jnp.asarray(fixed(b"probe", *shape, 4), jnp.float32)
+        key = jax.random.key(0) if transform.stochastic else None
+        result = np.asarray(apply_transform(transform, probe, -2, key), float).ravel()
+    if not 0 < (size := np.linalg.norm(result)) < np.inf:
+        raise ValueError(f"The transform {transform!r} must give finite values, not all zero.")
+    numbers = 1024 * np.array([np.log2(size), *fixed(b"views", 3, result.size) @ result / size])
+    around = itertools.product(*((math.floor(n), math.floor(n) + 1) for n in numbers))
+    nearest = sorted(around, key=lambda rounded: np.abs(numbers - rounded).sum())
+    return tuple("".join(f"{n % 2**16:04x}" for n in rounded) for rounded in nearest)
 
 
 def places(

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mxjax._src.quantize.array import MXArray
 
 Spec = tuple[Any, ...]
+HOOKS = ("on_get_value", "on_set_value", "on_create_value")
 
 
 def part_specs(matrices: MXArray, spec: Any) -> Any:
@@ -61,6 +62,23 @@ def placed(x: Any, sharding: NamedSharding | None) -> Any:
     return jax.reshard(x, shardings) if traced else jax.device_put(x, shardings)
 
 
+def padded(spec: Any, rank: int) -> Spec:
+    """A spec with an entry for each axis."""
+    return (*spec, *[None] * (rank - len(spec)))
+
+
+def shard_count(sharding: NamedSharding, entry: Any) -> int:
+    """Into how many parts an entry of a spec cuts its axis."""
+    return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
+
+
+def respecified(old: Any, change: Callable[[Any], Spec]) -> Any:
+    """A variable's `out_sharding` with another spec, spelled as it was."""
+    if isinstance(old, NamedSharding):
+        return old.update(spec=PartitionSpec(*change(old.spec)))
+    return PartitionSpec(*change(old)) if isinstance(old, PartitionSpec) else old and change(old)
+
+
 @dataclasses.dataclass(frozen=True)
 class Repacking:
     """From a kernel to its `matrices`. `merge` maps its spec to theirs."""
@@ -77,26 +95,18 @@ class Repacking:
         parts = jax.tree.leaves((self.matrices.data, self.matrices.scales))
 
         def whole(axis: int, entry: Any) -> bool:
-            names = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-            shards = math.prod(sharding.mesh.shape[name] for name in names)
-            return all(part.shape[axis] % shards == 0 for part in parts)
+            return all(part.shape[axis] % shard_count(sharding, entry) == 0 for part in parts)
 
         actual = self.merge(tuple(sharding.spec))
         return tuple(entry if whole(i, actual[i]) else None for i, entry in enumerate(merged))
 
     def sharding(self) -> NamedSharding | None:
         """Where the matrices go."""
-        old = sharding_of(self.kernel)
-        return old and old.update(spec=PartitionSpec(*self.spec(old.spec)))
+        return respecified(sharding_of(self.kernel), self.spec)
 
     def metadata(self) -> dict[str, Any]:
         """The kernel's metadata, less the hooks that act on floats."""
-        hooks = ("on_get_value", "on_set_value", "on_create_value")
-        kept = {k: v for k, v in self.kernel.get_metadata().items() if k not in hooks}
-        if isinstance(old := kept.get("out_sharding"), NamedSharding):
-            kept["out_sharding"] = old.update(spec=PartitionSpec(*self.spec(old.spec)))
-        elif isinstance(old, PartitionSpec):
-            kept["out_sharding"] = PartitionSpec(*self.spec(old))
-        elif old:
-            kept["out_sharding"] = self.spec(old)
+        kept = {k: v for k, v in self.kernel.get_metadata().items() if k not in HOOKS}
+        if "out_sharding" in kept:
+            kept["out_sharding"] = respecified(kept["out_sharding"], self.spec)
         return kept | {"ref": False}

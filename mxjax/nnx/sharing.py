@@ -102,7 +102,7 @@ def link(model: nnx.Module, *, share: bool) -> None:
         for paths, layers in groups:
             # A layer that several parents hold cannot have the scale of each one's group.
             able = [layer for layer in layers if share and seats[id(layer)] == 1]
-            if any(map(is_frozen, able)):  # That scale is final, and may not suit a newcomer.
+            if any(map(is_frozen, able)):  # That scale is fixed, and may not suit a newcomer.
                 able = [layer for layer in able if _hook(layer).share]
             if len(able) > 1 and len(set(map(stack_shape, able))) == 1:
                 sharing.update(map(id, able))
@@ -163,14 +163,14 @@ def outgrown(model: nnx.Module) -> list[str]:
 def group_scale(hook: Hook, weights: Array, stack: int = 0) -> Array:
     """The tensor scale for a hook's `weights`, or one for each layer along `stack` leading axes.
 
-    It is the one that the group's concatenated weights would get, until a member is frozen. From
-    then on it is that member's.
+    It is the one that the group's concatenated weights would get, unless a member is frozen: then
+    it is that member's.
     """
     seat = _current_seat(hook)
     kernels = [weights if i == seat.place else m.kernel[...] for i, m in enumerate(seat.members)]
-    final: list[Any] = [kernel.tensor_scale for kernel in kernels if isinstance(kernel, MXArray)]
-    if final:
-        return jax.lax.stop_gradient(functools.reduce(jnp.maximum, final))
+    fixed: list[Any] = [kernel.tensor_scale for kernel in kernels if isinstance(kernel, MXArray)]
+    if fixed:
+        return jax.lax.stop_gradient(functools.reduce(jnp.maximum, fixed))
     return _scale_of(kernels, seat.members, stack)
 
 

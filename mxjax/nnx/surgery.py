@@ -187,6 +187,6 @@ def _hook(path: str, layer: Any, recipe: Recipe, key: Callable[[], Array]) -> Ho
 
 def _frozen(path: str) -> ValueError:
     return ValueError(
-        f"The layer {path!r} is frozen, so its weights' format is final. Keep an nnx.clone of "
-        "the model from before freeze, or exclude the layer."
+        f"The layer {path!r} is frozen, so it has packed weights only. Call mxjax.nnx.thaw first, "
+        "or exclude the layer."
     )

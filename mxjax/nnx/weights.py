@@ -1,6 +1,7 @@
 """A model's state as the tensors of a checkpoint, and back."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -63,7 +64,8 @@ def load_weights(
     names, patterns = set(tensors), as_patterns(ignore)
     variables = places(model, prefix, names)
     unwanted = {name for name in names if any(matches(p, name) for p in patterns)}
-    plans = [(group, _sources(group, names, unwanted)) for group in variables]
+    rotated = {BASIS.sub("", name) for name in names if BASIS.search(name)}
+    plans = [(group, _sources(group, names, rotated, unwanted)) for group in variables]
     used = {name for _, sources in plans for _, given in sources for name in given}
     missing = [group[0].name for group, sources in plans if not sources]
     extra = [name for name in tensors if name not in used and name not in unwanted]
@@ -112,11 +114,12 @@ def _leaves(place: Place) -> Iterator[tuple[str, Any]]:
         yield ".".join([place.name, *(jax.tree_util.keystr((k,), simple=True) for k in keys)]), x
 
 
-def _sources(group: list[Place], names: set[str], unwanted: set[str]) -> Sources:
+def _sources(group: list[Place], names: set[str], rotated: set[str], unwanted: set[str]) -> Sources:
     """The places of a variable that have tensors, with those tensors' names."""
     found = []
     for place in group:
-        options = [[name] for name in place.packed_names()] + [[n for n, _ in _leaves(place)]]
+        packed = place.packed_names() if place.name in rotated else [place.name]
+        options = [[name] for name in packed] + [[n for n, _ in _leaves(place)]]
         if (given := next((o for o in options if names.issuperset(o)), None)) is not None:
             found.append((place, given))
     return [source for source in found if unwanted.isdisjoint(source[1])] or found
@@ -176,7 +179,7 @@ def _fitted(place: Place, name: str, x: Any, old: Any) -> Any:
         return f"{x.format.name} {x.shape} along axis {x.axis}" if packed else f"floats {x.shape}"
 
     x = _as_tensor(x)
-    if place.transform:
+    if place.transform is not None:
         _check_basis(place, name, x)
     x = x.mT if place.transposed and x.ndim >= 2 else x
     if isinstance(old, MXArray):
@@ -200,8 +203,8 @@ def _check_basis(place: Place, name: str, x: Any) -> None:
     """A layer with a transform takes plain floats, or packed weights in its own basis."""
     if isinstance(x, MXArray) == (name == place.name):
         raise _other_basis(name, place)
-    full, short = place.packed_names()
-    if name == short and not full.endswith("_unsigned"):
+    unstated = re.fullmatch(r"_hadamard\d+", name.removeprefix(place.name))
+    if unstated and not place.packed_names()[0].endswith("_unsigned"):
         warnings.warn(
             f"{name!r} does not state the signs of its transform, so they are taken to be the "
             "layer's. If they are, save the model again to record them.",
@@ -210,9 +213,11 @@ def _check_basis(place: Place, name: str, x: Any) -> None:
 
 
 def _other_basis(name: str, place: Place) -> ValueError:
-    stored = "are in a Hadamard basis" if BASIS.search(name) else "were packed with no transform"
+    stored = "were packed with no transform"
+    if basis := BASIS.search(name):
+        stored = "are in a Hadamard basis" if "hadamard" in basis[0] else "are in a user's basis"
     wanted = "has no transform"
-    if place.transform:
+    if place.transform is not None:
         wanted = (
             f"transforms by {place.transform}, and takes weights that it packed itself "
             f"({place.packed_names()[0]!r}) or plain floats ({place.name!r})"
