@@ -1,12 +1,14 @@
 """What a checkpoint's configuration says of its layout."""
 
 import fnmatch
-from collections.abc import Callable, Collection, Mapping
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from mxjax._src.choices import name_of
 from mxjax._src.formats import FORMATS
+from mxjax._src.formats.format import MAX_BLOCK
 from mxjax._src.sources import SourceError, read_json
 from mxjax.checkpoint.layouts import (
     COMPRESSED,
@@ -17,6 +19,7 @@ from mxjax.checkpoint.layouts import (
     MODELOPT,
     QUARK,
     Layout,
+    deepseek_layouts,
 )
 
 Config = Mapping[str, Any]
@@ -34,8 +37,15 @@ QUARK_FORMATS = {"fp4": "mxfp4", "fp6_e2m3": "mxfp6_e2m3", "fp6_e3m2": "mxfp6_e3
 QUARK_FOLDED = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
 
 
-def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout]]:
-    """For a module's name, the layouts that the configuration leaves possible."""
+class Allowed(NamedTuple):
+    """The layouts that can be recognised, and those that a module of some name may have."""
+
+    known: Sequence[Layout]
+    of_module: Callable[[str], Sequence[Layout]]
+
+
+def allowed_layouts(folder: Path, config: Config) -> Allowed:
+    """The layouts that the configuration leaves possible."""
     older = read_json(folder / "hf_quant_config.json")
     try:
         nested = config.get("text_config") or {}
@@ -43,10 +53,11 @@ def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout
         if older and (not settings or settings.get("quant_method", "modelopt") == "modelopt"):
             settings = older["quantization"] | {"quant_method": "modelopt"}
         if not settings:
-            return lambda module: list(LAYOUTS)
+            return Allowed(LAYOUTS, lambda module: LAYOUTS)
         method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-        if method == "fp8" and settings.get("weight_block_size"):
-            _refuse(_tiled_fp8(config, settings))
+        given = _deepseek(config, settings) if method == "fp8" else []
+        if given:  # ModelOpt may have quantised some layers again.
+            method, settings = "modelopt", {"quant_algo": None, **settings}
         if method not in _READERS:
             _refuse(f"quant_method {method!r}")
         maker, reader = _READERS[method]
@@ -57,19 +68,26 @@ def allowed_layouts(folder: Path, config: Config) -> Callable[[str], list[Layout
             "the checkpoint's configuration again."
         ) from error
     own = [layout for layout in LAYOUTS if layout.maker == maker]
-    return lambda module: [layout for layout in own if layout.format_name in formats(module)]
+    return Allowed(
+        [*LAYOUTS, *given],
+        lambda module: [layout for layout in own if layout.format_name in formats(module)] + given,
+    )
 
 
 def _refuse(what: str) -> NoReturn:
     raise SourceError(f"mxjax cannot apply {what}. Use a checkpoint in one of: {KNOWN}.")
 
 
-def _tiled_fp8(config: Config, settings: Config) -> str:
-    tiles = f"FP8 in tiles of {'x'.join(map(str, settings['weight_block_size']))}"
-    if config.get("expert_dtype") == "fp4":
-        return f"DeepSeek-V4's mixture of FP4 experts and {tiles}"
-    powers = ", even where they are powers of two" if settings.get("scale_fmt") == "ue8m0" else ""
-    return f"{tiles}, a layout of float32 block scales{powers}"
+def _deepseek(config: Config, settings: Config) -> list[Layout]:
+    if (tile := settings.get("weight_block_size")) is None:
+        _refuse("quant_method 'fp8' without a weight_block_size")
+    if len(tile) != 2 or not all(type(side) is int and 1 <= side <= MAX_BLOCK for side in tile):
+        _refuse(f"FP8 with the weight_block_size {reprlib.repr(tile)}")
+    # Where it is not stated, transformers and vLLM both take packed experts for FP4.
+    experts = config.get("expert_dtype") or settings.get("expert_dtype") or "fp4"
+    if experts not in ("fp4", "fp8"):
+        _refuse(f"FP8 with the expert_dtype {reprlib.repr(experts)}")
+    return deepseek_layouts((tile[0], tile[1]), fp4=experts == "fp4")
 
 
 def _compressed(settings: Config) -> Formats:

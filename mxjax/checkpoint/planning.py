@@ -57,7 +57,7 @@ def layout_for(
     if family and family.experts_in_transformers == "gpt-oss" and family.stack(name):
         maker, elements, ndim = GPT_OSS, "_blocks", 3
     elif name.endswith(".weight"):
-        format = dataclasses.replace(format, block=format.block_size)  # A tile is many blocks.
+        format = format.along(-1)  # A tile is many blocks.
         maker, elements, ndim = COMPRESSED, "", 2
     else:
         return None

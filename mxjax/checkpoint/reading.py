@@ -14,23 +14,26 @@ import numpy as np
 
 from mxjax._src import sources
 from mxjax._src.files import PathLike
-from mxjax._src.formats.format import Format, format_from_fields
+from mxjax._src.formats.format import MAX_BLOCK, Format, format_from_fields
+from mxjax._src.formats.scales import storage
 from mxjax._src.quantize.array import MXArray, checked_tensor_scale
 from mxjax._src.quantize.blocks import Blocks, checked_axis
 from mxjax._src.sources import SourceError, Stored
-from mxjax.checkpoint.configs import allowed_layouts
+from mxjax.checkpoint.configs import Allowed, allowed_layouts
 from mxjax.checkpoint.layouts import (
+    DEEPSEEK_SCALES,
     FOREIGN_PARTS,
     KNOWN,
-    LAYOUTS,
     METADATA,
     MODELOPT,
     VERSION,
     Layout,
+    count_not_finite,
+    part_types,
 )
 
 _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
-_STACKED_PARTS = ("_proj_weight_scale", "_proj_weight_scale_2")
+_STACKED_PARTS = ("_proj_weight_scale", "_proj_weight_scale_2", "_proj_scale_inv")
 _SCALE = re.compile(r"(?P<owner>.*?)[._](weight_)?(scales?(_inv|_2)?|absmax|SCB)", re.DOTALL)
 _NARROW_FLOATS = ("F4", "F6_", "F8_")
 _CODED = (*_NARROW_FLOATS, "I8", "U8", "I32", "U32")
@@ -136,7 +139,7 @@ def load(source: PathLike, *, revision: str | None = None) -> Checkpoint:
 
 def _take_noted(
     metadata: list[Mapping[str, str]], left: dict[str, Stored], readers: Readers
-) -> dict[str, tuple[float, bool]]:
+) -> dict[str, tuple[float, int | None]]:
     """Moves the tensors that `save` has described to `readers`; returns `_weight`'s notes."""
     noted = {}
     for entries in metadata:
@@ -154,21 +157,36 @@ def _take_noted(
             for name, entry in notes["weights"].items():
                 if not 0 <= (scale := float(entry["tensor_scale"] or 0)) < 2.0**127:
                     raise ValueError(f"its metadata gives {name!r} the tensor scale {scale}")
-                noted[name] = scale, bool(entry["tiled"])
+                rows = entry.get("tile_rows", 0)
+                if type(rows) is not int or not 0 <= rows <= MAX_BLOCK:
+                    raise ValueError(f"its metadata gives {name!r} tiles of {rows!r} rows")
+                noted[name] = scale, rows if entry["tiled"] else None
             for name, entry in notes["arrays"].items():
                 if entry["parts"][0] != name:
                     raise ValueError(f"its metadata gives {name!r} another tensor's elements")
                 parts = [None if key is None else left.pop(key) for key in entry["parts"]]
-                format = format_from_fields(entry["format"])
+                format = _noted_format(entry["format"])
                 readers[name] = _own(name, parts, format, entry["axis"], entry["length"])
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"its metadata does not fit its tensors: {error!r}") from error
     return noted
 
 
+@np.errstate(over="ignore")
+def _noted_format(fields: dict[str, Any]) -> Format:
+    format = format_from_fields(fields)
+    # A codebook sorts its values, which would give the stored codes other meanings.
+    if (
+        "values" in fields["element"]
+        and fields["element"]["values"] != format.element.grid.tolist()
+    ):
+        raise ValueError("its metadata has a codebook that is not float32 values in rising order")
+    return format
+
+
 def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) -> _Reader:
     """An array in mxjax's own layout, once its parts are known to fit."""
-    types = ("U8" if format.element.bits == 8 else "U32", "U8", "F32")
+    types = [f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in part_types(format)]
     try:
         if any(part and part.dtype != wanted for part, wanted in zip(parts, types, strict=True)):
             raise ValueError("its parts have other types")
@@ -198,19 +216,19 @@ def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) ->
 
 
 def _layout(
-    name: str, stored: dict[str, Stored], allowed: Callable[[str], list[Layout]]
+    name: str, stored: dict[str, Stored], allowed: Allowed
 ) -> tuple[str, Layout, tuple[int, ...]] | None:
     """The stem, layout and shape of the weight whose elements are `name`, if they are any."""
     named = [
         layout
-        for layout in LAYOUTS
+        for layout in allowed.known
         if name.endswith(layout.elements) and stored[name].dtype in layout.parts[layout.elements]
         if not layout.stacked or len(stored[name].shape) == 3
     ]
     if not named:
         return None
     stem = name.removesuffix(named[0].elements)
-    candidates = [layout for layout in named if layout in allowed(stem.rstrip("."))]
+    candidates = [layout for layout in allowed.of_module(stem.rstrip(".")) if layout in named]
     shapes = {layout: shape for layout in candidates if (shape := _shape(layout, stem, stored))}
     fitting = {layout.format: layout for layout in shapes}
     if len(fitting) == 1:
@@ -221,12 +239,12 @@ def _layout(
             f"{name!r} could be {' or '.join(map(str, fitting.values()))}. Put the checkpoint's "
             "config.json beside it, with one format for this layer."
         )
-    for suffix in ("weight_scale_inv", "scale"):
-        if stem + suffix in stored:
+    for suffix in DEEPSEEK_SCALES:
+        if stem + suffix in stored and not any(suffix == layout.scales for layout in candidates):
             _refuse_scale(stem + suffix, stored)
     suffixes = dict.fromkeys(suffix for layout in named for suffix in layout.parts)
     found = [f"{s}: {x.dtype} {x.shape}" for s in suffixes if (x := stored.get(stem + s))]
-    wanted = [f"{layout} ({', '.join(layout.parts)})" for layout in candidates]
+    wanted = dict.fromkeys(f"{layout} ({', '.join(layout.parts)})" for layout in candidates)
     raise SourceError(
         f"{name!r} lacks a scale, or its parts have inconsistent shapes or types. Found "
         f"{'; '.join(found)}. Expected {' or '.join(wanted) or 'none such, by the configuration'}. "
@@ -284,9 +302,12 @@ def _weight(
     shape: tuple[int, ...],
     parts: list[Stored],
     multiplier: float = 0,
-    tiled: bool = False,
+    tile_rows: int | None = None,
 ) -> MXArray:
-    """What `save` has noted, an exact `multiplier` or tiles, applies if the parts still agree."""
+    """What `save` has noted, an exact `multiplier` or tiles, applies if the parts still agree.
+
+    `tile_rows` is 0 for square tiles.
+    """
     format, values = layout.format, [part.read() for part in parts]
     data, scales, tensor_scale = values[0].view(np.uint8), None, None
     if layout.by_block:
@@ -303,15 +324,17 @@ def _weight(
             tensor_scale = checked_tensor_scale(value, Blocks(shape, format, layout.axis))
         except ValueError as error:
             raise SourceError(f"In {name!r}, {error} Export the checkpoint again.") from error
-    if format.scale and (size := format.block_size) and (nan := format.scale.nan_code):
-        scales = values[1].view(np.uint8)
-        if count := np.count_nonzero((scales & nan) == nan):
+    if format.scale and (size := format.block_size):
+        scales = values[1].view(storage(format.scale))
+        if count := count_not_finite(scales, format.scale):
+            kind = "NaN or infinite" if format.scale.specials == "ieee" else "NaN"
             raise SourceError(
-                f"{name!r} has {count} NaN block scales. Export the checkpoint again."
+                f"{name!r} has {count} {kind} block scales. Export the checkpoint again."
             )
-        tiled = tiled and scales.ndim == 2
-        if tiled and np.array_equal(scales, scales[::size].repeat(size, 0)[: len(scales)]):
-            format, scales = dataclasses.replace(format, block=(size, size)), scales[::size]
+        if tile_rows is not None and scales.ndim == 2 and not format.tiled:
+            rows = tile_rows or size
+            if np.array_equal(scales, scales[np.arange(len(scales)) // rows * rows]):
+                format, scales = dataclasses.replace(format, block=(rows, size)), scales[::rows]
     data, scales = jax.device_put((data, scales))
     return MXArray(data, scales, tensor_scale, format, layout.axis, shape[layout.axis])  # type: ignore[arg-type]
 

@@ -18,7 +18,14 @@ from mxjax._src.families import Family, family_of, fused_groups
 from mxjax._src.files import PathLike, destination, new_file_or_folder
 from mxjax._src.quantize.array import MXArray
 from mxjax.checkpoint import folders
-from mxjax.checkpoint.layouts import METADATA, VERSION, Layout
+from mxjax.checkpoint.layouts import (
+    METADATA,
+    VERSION,
+    Layout,
+    count_not_finite,
+    is_moderate,
+    part_types,
+)
 from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
 from mxjax.checkpoint.reading import Checkpoint, load, locate, reciprocal
 from mxjax.checkpoint.serving import Activations, Target, as_readers
@@ -89,20 +96,17 @@ def _outline(name: str, x: Any, family: Family | None) -> Outline:
     if not isinstance(x, MXArray):
         return Outline(_checked_array(name, x).ndim)
     x.check()
-    types = np.uint8 if x.format.element.bits == 8 else np.uint32, np.uint8, np.float32
-    for part, dtype in zip((x.data, x.scales, x.tensor_scale), types, strict=True):
+    for part, dtype in zip((x.data, x.scales, x.tensor_scale), part_types(x.format), strict=True):
         if part is not None and np.asarray(part).dtype != dtype:
-            raise ValueError(
-                f"A part of {name!r} is not {np.dtype(dtype)}. Use MXArray.from_codes."
-            )
+            raise ValueError(f"A part of {name!r} is not {dtype}. Use MXArray.from_codes.")
     scale, layout = x.tensor_scale, layout_for(name, x.format, x.shape, x.axis, family)
     if scale is not None and not np.all((np.asarray(scale) > 0) & (np.asarray(scale) < np.inf)):
         raise ValueError(f"The tensor scale of {name!r} must be positive and finite; got {scale}.")
     if layout:
-        assert x.format.scale and x.format.scale.nan_code
-        nan = x.format.scale.nan_code
-        moderate = scale is not None and scale.ndim == 0 and 2.0**-126 <= float(scale) <= 2.0**126
-        if moderate != x.format.tensor_scale or (np.asarray(x.scales) & nan == nan).any():
+        assert x.format.scale
+        moderate = scale is not None and scale.ndim == 0 and is_moderate(float(scale))
+        broken = count_not_finite(np.asarray(x.scales), x.format.scale)
+        if moderate != x.format.tensor_scale or broken:
             layout = None
     return Outline(x.ndim, True, layout, float(scale) if layout and scale is not None else None)
 
@@ -162,8 +166,11 @@ class _Shard:
         # Two divisions need not give the tensor scale back, so it is noted exactly.
         exact = None if scale is None else float(scale)
         self.notes["weights"][name] = {"tensor_scale": exact, "tiled": x.format.tiled}
-        if x.format.tiled:
-            scales = np.repeat(scales, x.format.block_size or 1, 0)[: len(data)]
+        if isinstance(x.format.block, tuple):
+            rows, columns = x.format.block
+            scales = scales[np.arange(len(data)) // rows]
+            if rows != columns:
+                self.notes["weights"][name]["tile_rows"] = rows
         values = [np.ascontiguousarray(data), scales]
         if layout.by_block:
             values[0] = values[0].reshape(*scales.shape, -1)

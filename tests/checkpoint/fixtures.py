@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from tests import reference
 
-F8 = ml_dtypes.float8_e4m3fn
+F8, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 
 
 def packed(codes, bits):
@@ -125,6 +125,36 @@ def per_tensor_fp8():
     elements = random_codes("mxfp8_e4m3")[0].view(F8)
     tensors = {"proj.weight": elements, "proj.weight_scale": np.array(0.3, np.float32)}
     return tensors, elements.astype(np.float32) * np.float32(0.3)
+
+
+def deepseek(tile=(128, 128), **more):
+    return {"quant_method": "fp8", "weight_block_size": list(tile), **more}
+
+
+def fp8_tiles(shape=(130, 300), tile=(128, 128), dtype=np.float32, suffix="weight_scale_inv"):
+    """DeepSeek's tensors for `proj.weight`, and its values."""
+    elements = random_codes("mxfp8_e4m3", shape)[0].view(F8)
+    rows, columns = (np.arange(n) // side for n, side in zip(shape[-2:], tile, strict=True))
+    powers = np.random.default_rng(1).uniform(-13, 3, (*shape[:-2], rows[-1] + 1, columns[-1] + 1))
+    scales = np.exp2(powers).astype(np.float32).astype(dtype)
+    values = elements.astype(np.float32) * scales.astype(np.float32)[..., rows[:, None], columns]
+    return {"proj.weight": elements, f"proj.{suffix}": scales}, values
+
+
+def fp4_expert():
+    """DeepSeek-V4's tensors for an expert's `proj.weight`, and its values."""
+    tensors, _, values = example("quark mxfp4")
+    elements, scales = tensors["proj.weight"].view(np.int8), tensors["proj.weight_scale"].view(E8M0)
+    return {"proj.weight": elements, "proj.scale": scales}, values
+
+
+def nf4_values(x):
+    """Float32 rows of whole blocks, rounded to NF4."""
+    below = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911]
+    table = np.float32([*below, 0, 0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1])
+    blocks = x.reshape(-1, 64)
+    scales = abs(blocks).max(-1, keepdims=True)
+    return (table[abs((blocks / scales)[..., None] - table).argmin(-1)] * scales).reshape(x.shape)
 
 
 def listing(folder="."):

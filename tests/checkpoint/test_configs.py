@@ -34,18 +34,18 @@ ACCEPTED = {
     ("modelopt nvfp4", "modelopt mxfp8"): "nvidia--MiniMax-M3-NVFP4",
     ("compressed mxfp4",): "moonshotai--Kimi-K3",
     ("gpt-oss",): "openai--gpt-oss-120b openai--gpt-oss-20b",
-}
-REFUSED = {
-    "FP8 in tiles of 128x128, a layout of float32 block scales": """
+    ("tiles",): """
         MiniMaxAI--MiniMax-M2.5 MiniMaxAI--MiniMax-M2.7 Qwen--Qwen3-235B-A22B-FP8
         Qwen--Qwen3-30B-A3B-FP8 Qwen--Qwen3-32B-FP8 XiaomiMiMo--MiMo-V2-Flash
         deepseek-ai--DeepSeek-R1 deepseek-ai--DeepSeek-V3 deepseek-ai--DeepSeek-V3.2
         moonshotai--Kimi-K2-Instruct sgl-project--DeepSeek-V4-Flash-FP8
         sgl-project--DeepSeek-V4-Pro-FP8 stepfun-ai--Step-3.7-Flash-FP8 zai-org--GLM-5-FP8
         zai-org--GLM-5.1-FP8 zai-org--GLM-5.2-FP8""",
-    "DeepSeek-V4's mixture of FP4 experts and FP8 in tiles of 128x128": """
-        deepseek-ai--DeepSeek-V4-Flash deepseek-ai--DeepSeek-V4-Pro
+    ("v4 tiles", "v4 experts"): "deepseek-ai--DeepSeek-V4-Flash deepseek-ai--DeepSeek-V4-Pro",
+    ("v4 tiles", "v4 experts", "modelopt nvfp4"): """
         nvidia--DeepSeek-V4-Flash-NVFP4 nvidia--DeepSeek-V4-Pro-NVFP4""",
+}
+REFUSED = {
     "'pack-quantized' with weights {'type': 'int', 'num_bits': 4": "moonshotai--Kimi-K2.5",
 }
 
@@ -62,6 +62,12 @@ def copy(name):
 
 def layer(layout):
     """The tensors of `proj.weight`, and its values."""
+    if layout == "tiles":
+        return fixtures.fp8_tiles()
+    if layout == "v4 tiles":
+        return fixtures.fp8_tiles(dtype=fixtures.E8M0, suffix="scale")
+    if layout == "v4 experts":
+        return fixtures.fp4_expert()
     if layout == "modelopt fp8":
         return fixtures.per_tensor_fp8()
     tensors, _, values = fixtures.example("quark mxfp4" if layout == "gpt-oss" else layout)

@@ -47,6 +47,22 @@ def mixed(file):
     return "model", f"model/{file}"
 
 
+def deepseek(file):
+    tensors = fixtures.fp8_tiles((5, 9), (2, 4))[0]
+    tensors |= {f"expert.{name}": x for name, x in fixtures.fp4_expert()[0].items()}
+    fixtures.write(tensors, fixtures.deepseek((2, 4)), expert_dtype="fp4")
+    return "model", f"model/{file}"
+
+
+def open_formats():
+    formats = {
+        "a.weight": mx.Format(mx.Element.codebook([-1, 0, 0.3]), (2, 8), "bfloat16"),
+        "b.weight": mx.Format("e2m1", (2, 32)),
+    }
+    checkpoint.save("model", {name: mx.quantize(normal(3, 32), f) for name, f in formats.items()})
+    return "model", "model/model.safetensors"
+
+
 def version_1():
     shutil.copytree(Path(__file__).with_name("version-1"), "model")
     return "model", "model/model.safetensors"
@@ -92,6 +108,10 @@ CASES = {
     "own bytes": (version_1, damaged_bytes),
     "own parts": (version_1, in_a_part),
     "own notes": (version_1, functools.partial(in_header, notes=True)),
+    "open parts": (open_formats, in_a_part),
+    "open notes": (open_formats, functools.partial(in_header, notes=True)),
+    "deepseek parts": (lambda: deepseek("model.safetensors"), in_a_part),
+    "deepseek config": (lambda: deepseek("config.json"), in_json),
     "index": (lambda: mixed(INDEX), in_json),
     "index bytes": (lambda: mixed(INDEX), damaged_bytes),
     "hf_quant_config": (lambda: mixed("hf_quant_config.json"), in_json),
@@ -133,6 +153,23 @@ def test_seeded_damage(case, count):
         Path(file).write_bytes(damage(data, random.Random(seed)))
         outcomes[outcome(source)] += 1
     assert outcomes["refused"] > count // 10
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("-1.0, 0.0, ", "0.0, -1.0, ", "rising order"),
+        ("-1.0, 0.0, ", "-1e99, 0 , ", "codebook needs"),
+        (r'"tile_rows\": 2', r'"tile_rows\":-2', "tiles of -2 rows"),
+        ('"U16"', '"F16"', "other types"),
+    ],
+)
+def test_notes_that_would_change_the_values(old, new, message):
+    file = Path(open_formats()[1])
+    file.write_bytes(file.read_bytes().replace(old.encode(), new.encode()))
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load("model")
 
 
 def test_claims_of_size_are_checked_before_memory_is_taken():

@@ -7,11 +7,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import mxjax as mx
 from mxjax import checkpoint
 from mxjax.checkpoint import writing
-from tests.checkpoint.fixtures import listing, settings, stored, write
+from tests.checkpoint.fixtures import listing, packed, random_codes, settings, stored, write
 from tests.support import NAMED, assert_same_bits, awkward, normal, quick_if
 
 
@@ -53,6 +54,36 @@ def test_tiles_are_served_as_blocks():
     np.testing.assert_array_max_ulp(mx.dequantize(served), mx.dequantize(x), 2)
 
 
+@pytest.mark.parametrize(
+    ("element", "block", "scale", "types"),
+    [
+        ("nf4", 64, "float32", ("U32", "U32")),
+        ("e4m3", (2, 24), "bfloat16", ("U8", "U16")),
+        ("e2m1", (32, 2), "e8m0", ("U32", "U8")),  # No server has blocks of 2.
+        (mx.Element.codebook([-1, -0.4, 0, 0.3, 1]), 7, mx.Element(3, 2), ("U32", "U8")),
+    ],
+)
+def test_open_formats_take_the_own_layout(element, block, scale, types):
+    format, rng = mx.Format(element, block, scale), np.random.default_rng(0)
+    rows, columns = block if isinstance(block, tuple) else (1, block)
+    scales = rng.integers(0, 2**format.scale.bits, (-(-3 // rows), -(-64 // columns)))
+    x = mx.MXArray.from_codes(rng.integers(0, 5, (3, 64)), scales, format)
+    checkpoint.save("out", {"a.weight": x})
+    assert tuple(stored("out")[name][0] for name in ("a.weight", "a.weight.mx_scales")) == types
+    assert_same_bits(checkpoint.load("out")["a.weight"], x)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 64])
+def test_a_rectangular_tile_is_served_for_each_of_its_rows(rows):
+    codes, scales = random_codes("mxfp4", (7, 64))
+    x = mx.MXArray.from_codes(codes, scales[::rows], mx.Format("e2m1", (rows, 32)))
+    checkpoint.save("out", {"a.weight": x})
+    expected = np.array([scales[row - row % rows] for row in range(7)])
+    served = load_file("out/model.safetensors")
+    assert_same_bits(served, {"a.weight_packed": packed(codes, 4), "a.weight_scale": expected})
+    assert_same_bits(checkpoint.load("out")["a.weight"], x)
+
+
 def test_every_tensor_scale_comes_back():
     x = mx.quantize(normal(2, 16), "nvfp4")
     scales = np.float32([*np.exp(normal(200) * 9), 1e-42, 3e38])
@@ -71,11 +102,19 @@ QUANTIZERS = [
     mx.Quantizer("mxfp4", prescale=0.75),
     mx.Format("e2m1", (16, 16), "e4m3", tensor_scale=True),
     mx.Format(mx.Element(1, 3), 8, "e5m3"),
+    mx.Format("e4m3", (2, 24), "float32"),
+    "nf4",
+    mx.Format("e2m1", (2, 32)),
+    mx.Format("e2m1", (32, 2)),
+    mx.Format("int8", 5, "float16", tensor_scale=True),
+    mx.Format(mx.Element.codebook([-1, -0.4, 0, 0.3, 1]), 16, mx.Element(3, 2)),
+    mx.Format(mx.Element.codebook([-1, 1]), 16, "bfloat16"),
+    mx.Format(mx.Element.codebook(np.linspace(-1, 2, 256) ** 3), 32, "float32"),
 ]
 
 
 @pytest.mark.parametrize(
-    "quantizer", [quick_if(i % 5 == 1, q) for i, q in enumerate(QUANTIZERS)], ids=str
+    "quantizer", [quick_if(i in (1, 6, 11), q) for i, q in enumerate(QUANTIZERS)], ids=str
 )
 def test_any_array_round_trips(quantizer, monkeypatch):
     monkeypatch.setattr(writing, "SHARD_BYTES", 300)
