@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mxjax._src.families import READERS, Family, family_of, fused_groups
 from mxjax._src.files import PathLike
 from mxjax._src.quantize.array import MXArray
-from mxjax._src.quantize.ops import FLOATS, quantize
+from mxjax._src.quantize.ops import FLOATS, dequantize, quantize, shared_tensor_scale
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns, as_patterns, matches
 from mxjax._src.xla.primitive import CPU_OPTIONS
 from mxjax.checkpoint import folders
+from mxjax.checkpoint.layouts import Layout, is_moderate
 from mxjax.checkpoint.planning import Outline, layout_for, plan
 from mxjax.checkpoint.reading import Checkpoint, load, locate
 from mxjax.checkpoint.selecting import Selection
@@ -119,7 +121,7 @@ def convert(
     base, family = model.path if model.path.is_dir() else None, family_of(model.config, model)
     family = family and family.oriented(model.config, model.shapes)
     selection = Selection(family, as_patterns(exclude), as_patterns(include), _multiple(quantizer))
-    servable = layout_for("a.weight", quantizer.stored_format, (1, 32), -1, None)
+    servable = _layout("a.weight", quantizer, (1, _multiple(quantizer)), -1, None)
     if readers is None and (not servable or family and not family.readers):
         readers = ()
     kept = _kept(model, selection)
@@ -128,8 +130,9 @@ def convert(
     def outline(name: str, item: _Item) -> Outline:
         if item.axis is None:
             return Outline(len(item.shape))
-        layout = layout_for(name, quantizer.stored_format, item.shape, item.axis, family)
-        return Outline(len(item.shape), True, layout)
+        return Outline(
+            len(item.shape), True, _layout(name, quantizer, item.shape, item.axis, family)
+        )
 
     outlines = {name: outline(name, item) for name, item in items.items()}
     chosen = plan(model.config if base else {}, family, outlines, activations, readers)
@@ -152,6 +155,14 @@ def convert(
         notes = (f"Unverified: {why}.", *notes)
     kept = {name: why for name, why in kept.items() if len(model.shapes[name]) > 1}
     return Report(str(quantizer), [*chosen.quantised], kept, layout, chosen.readers, left, notes)
+
+
+def _layout(
+    name: str, quantizer: Quantizer, shape: tuple[int, ...], axis: int, family: Family | None
+) -> Layout | None:
+    if not is_moderate(quantizer.tensor_scale or 1):
+        return None
+    return layout_for(name, quantizer.stored_format, shape, axis, family)
 
 
 def _kept(model: Checkpoint, selection: Selection) -> dict[str, str]:
@@ -247,7 +258,7 @@ def _converted(
 ) -> Iterator[tuple[str, Any]]:
     """Reads each tensor once. The members of a fused group are read together."""
     chosen = [name.removesuffix(".weight") for name, x in items.items() if x.axis is not None]
-    groups = fused_groups(chosen, family) if quantizer.format.tensor_scale else []
+    groups = fused_groups(chosen, family) if quantizer.measures_tensor else []
     mates = {
         f"{m}.weight": [f"{other}.weight" for other in group] for group in groups for m in group
     }
@@ -261,7 +272,7 @@ def _converted(
             done |= group.keys()
             for member, x in group.items():
                 turned = items[member].axis == -2
-                q = _quantized(x.mT if turned else x, quantizer, top)
+                q = _quantized(member, x.mT if turned else x, quantizer, top)
                 yield member, q.mT if turned else q
 
 
@@ -283,12 +294,28 @@ def _largest(name: str, x: np.ndarray) -> float:
     return top
 
 
-def _quantized(x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
-    """`quantize` under the tensor scale of `largest`, in chunks, so that one shape is compiled."""
-    size, flat = max(CHUNK // _multiple(quantizer), 1) * _multiple(quantizer), x.reshape(-1)
+def _quantized(name: str, x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
+    """`quantize`, under the tensor scale of `largest` unless the quantiser has its own."""
     scale = None
-    if quantizer.format.tensor_scale:
-        scale = np.asarray(_quantize(np.array([largest], np.float32), quantizer).tensor_scale)
+    if quantizer.measures_tensor:
+        scale = np.asarray(
+            shared_tensor_scale([jnp.asarray(np.array([largest], np.float32))], (quantizer,))
+        )
+    if isinstance(quantizer.scale_rule, str) and isinstance(quantizer.rounding, str):
+        return _in_chunks(x, quantizer, scale)
+    # A user's function may look at a block's place or at its neighbours, so it sees them all.
+    q = quantize(x, quantizer, tensor_scale=scale)
+    if np.isnan(dequantize(q)).any():
+        raise ValueError(
+            f"{quantizer} turns {name!r} into NaN. Make its scale rule return positive, finite "
+            "scales, and its rounding finite values."
+        )
+    return q
+
+
+def _in_chunks(x: np.ndarray, quantizer: Quantizer, scale: np.ndarray | None) -> MXArray:
+    """`quantize` in chunks of whole blocks and words, so that one shape is compiled."""
+    size, flat = max(CHUNK // _multiple(quantizer), 1) * _multiple(quantizer), x.reshape(-1)
     chunks = [flat[start : start + size] for start in range(0, flat.size, size)]
     chunks[-1] = np.pad(chunks[-1], (0, size - chunks[-1].size))
     pieces = [_quantize(chunk, quantizer, tensor_scale=scale) for chunk in chunks]

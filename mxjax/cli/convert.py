@@ -19,7 +19,7 @@ def convert(
         typer.Argument(help="A model folder, a .safetensors file, or a Hub model as owner/name."),
     ],
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
-    format: Annotated[str, typer.Option(help="Such as nvfp4, mxfp4 or mxfp8.")],
+    format: Annotated[str, typer.Option(help="Such as nvfp4, mxfp4, mxfp8 or nf4.")],
     scale_rule: Annotated[str | None, typer.Option(help="Such as rceil or search.")] = None,
     exclude: Annotated[
         Patterns, typer.Option(help="More layers to keep, such as layers.0; repeatable.")

@@ -3,6 +3,7 @@ import resource
 import signal
 from pathlib import Path
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from mxjax import checkpoint
 from mxjax._src.families import FAMILIES
 from mxjax.checkpoint import converting, writing
 from mxjax.cli import app
-from tests.checkpoint.fixtures import listing, settings, stored, write
+from tests.checkpoint.fixtures import listing, nf4_values, settings, stored, write
 from tests.support import NAMED, assert_same_bits, normal, quick_if
 
 SHAPES = {"q_proj": 8, "k_proj": 4, "v_proj": 4, "o_proj": 5, "gate": 3}
@@ -69,6 +70,54 @@ def test_convert(format, monkeypatch):
         gate, up = loaded["model.gate_proj.weight"], loaded["model.up_proj.weight"]
         assert gate.tensor_scale == up.tensor_scale
         assert (mx.dequantize(gate) == 1).all() and (mx.dequantize(up) == -2).all()
+
+
+def by_place(blocks, format):
+    """A rule that only works on a whole matrix."""
+    return abs(blocks).max() / np.arange(1, 31, dtype=np.float32).reshape(5, 6)
+
+
+def toward_zero(scaled, element):
+    below, above = element.neighbours(scaled)
+    return jnp.where(scaled < 0, above, below)
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "layout"),
+    [
+        quick_if(False, mx.Format("e4m3", 48, "bfloat16"), "mxjax"),
+        quick_if(False, mx.Format(mx.Element.codebook([-1, 0, 0.3, 0.6, 1]), 3, "e5m2"), "mxjax"),
+        quick_if(True, mx.Quantizer("nvfp4", by_place), "compressed-tensors"),
+        quick_if(False, mx.Quantizer("mxfp4", rounding=toward_zero), "compressed-tensors"),
+        quick_if(True, mx.Quantizer("nvfp4", tensor_scale=0.003), "compressed-tensors"),
+        quick_if(False, mx.Quantizer("nvfp4", tensor_scale=1e-42), "mxjax"),
+        quick_if(False, mx.Quantizer("nvfp4", "unit"), "compressed-tensors"),
+        quick_if(False, mx.Quantizer("mxfp4", prescale=0.75), "mxjax"),
+    ],
+    ids=str,
+)
+def test_any_quantiser_converts_as_it_quantises(quantizer, layout, monkeypatch):
+    monkeypatch.setattr(converting, "CHUNK", 200)
+    x = normal(5, 96)
+    write({"o_proj.weight": x}, model_type="llama")
+    assert checkpoint.convert("model", "out", quantizer).layout == layout
+    assert_same_bits(checkpoint.load("out")["o_proj.weight"], mx.quantize(x, quantizer))
+
+
+def test_nf4(monkeypatch):
+    monkeypatch.setattr(converting, "CHUNK", 200)
+    x = normal(5, 128)
+    write({"o_proj.weight": x}, model_type="llama")
+    assert "to nf4, in a layout that only mxjax reads" in convert("--format", "nf4")
+    assert_same_bits(mx.dequantize(checkpoint.load("out")["o_proj.weight"]), nf4_values(x))
+    assert "no layout" in convert("--format", "nf4", "--for", "vllm", status=1, destination="b")
+
+
+def test_a_rule_that_gives_nan_writes_nothing():
+    write({"o_proj.weight": normal(2, 32)})
+    with pytest.raises(ValueError, match=r"turns 'o_proj\.weight' into NaN"):
+        checkpoint.convert("model", "out", mx.Quantizer("mxfp4", lambda x, _: -abs(x).max(-1)))
+    assert listing() == ["model"]
 
 
 def test_gpt2_is_blocked_along_its_inputs():
