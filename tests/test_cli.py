@@ -19,6 +19,7 @@ from mxjax import checkpoint, isa
 from mxjax._src.sources import INDEX
 from mxjax.cli import app
 from tests import reference
+from tests.checkpoint import fixtures
 from tests.support import normal
 
 W = normal(6, 64).astype(ml_dtypes.bfloat16).astype(np.float32)
@@ -212,6 +213,47 @@ def test_decoding_new_shapes_compiles_nothing(compilations):
     for axis in ("-1", "0"):
         assert report("stored", "--axis", axis)["decoded"] == {"nvfp4": 3}
     assert compilations == []
+
+
+@pytest.mark.parametrize("shape", [(3, 128), (13, 5120)], ids=str)  # The second is cut in two.
+def test_nf4(shape):
+    np.save("w.npy", w := normal(*shape))
+    found = report("w.npy", format="nf4")
+    [row], errors = found["formats"], (fixtures.nf4_values(w) - w.astype(float)) ** 2
+    assert (row["format"], row["bits_per_value"], found["devices"]) == ("nf4", 4.5, [])
+    assert row["sqnr_db"] == pytest.approx(10 * np.log10((w**2.0).sum() / errors.sum()), abs=1e-5)
+
+
+def test_tiles_with_float32_scales_are_decoded_by_one_program(compilations):
+    tensors, values = {}, {}
+    for name, shape in {"a": (5, 9), "b": (70, 131), "c": (2, 7, 50)}.items():
+        parts, values[name] = fixtures.fp8_tiles(shape, (3, 20))
+        tensors |= {f"{name}.{key}": x for key, x in parts.items()}
+    fixtures.write(tensors, fixtures.deepseek((3, 20)))
+    np.savez("decoded.npz", **values)
+    report("model", "--tensors", "a.*")
+    compilations.clear()
+    for axis in ("-1", "0"):
+        found, expected = (report(source, "--axis", axis) for source in ("model", "decoded.npz"))
+        assert found["formats"] == expected["formats"] and found["tensors"] == 3
+    assert compilations == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "format",
+    [
+        "nf4",
+        mxjax.Format(mxjax.Element.codebook([-1, 0, 0.3, 0.6, 1]), (5, 3), "bfloat16"),
+        mxjax.Format("e2m1", 48, "float16", tensor_scale=True),
+    ],
+    ids=str,
+)
+def test_stored_open_formats_count_as_their_decoded_values(format):
+    q = mxjax.quantize(normal(70, 45), format, 0)
+    checkpoint.save("stored", {"a": q})
+    np.save("decoded.npy", mxjax.dequantize(q))
+    assert report("stored")["formats"] == report("decoded.npy")["formats"]
 
 
 def test_stored_weights_count_as_their_decoded_values():

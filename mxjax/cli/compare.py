@@ -39,7 +39,7 @@ def compare(
     ] = None,
     formats: Annotated[
         list[str] | None,
-        typer.Option("--format", help="A format to try; repeatable. Default: all."),
+        typer.Option("--format", help="A format to try; repeatable. Default: all but nf4."),
     ] = None,
     patterns: Annotated[
         list[str] | None,

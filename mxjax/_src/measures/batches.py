@@ -1,10 +1,11 @@
 """Quantising and decoding matrices of any shape, with programs that are compiled for one.
 
-Rows are cut into *runs*, which hold whole blocks of every named format and fill whole words. Runs
-are then independent of each other, so they are stacked into batches of a fixed size.
+Rows are cut into *runs*, which hold whole blocks and fill whole words. Runs are then independent of
+each other, so they are stacked into batches of a fixed size.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from mxjax._src.formats import Format
+from mxjax._src.formats.scales import storage
 from mxjax._src.measures.tensors import clips
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.parts import encode, unpack
@@ -22,8 +24,8 @@ from mxjax._src.units.matrices import Matrices, Piece
 from mxjax._src.units.model import Input
 from mxjax._src.xla.primitive import wide_types
 
-RUN = 32
-RUNS = 2048  # In a batch, which should stay in cache.
+RUN = 32  # The shortest run.
+RUNS = 2048  # Of those in a batch, which should stay in cache.
 
 
 class Quantized(NamedTuple):
@@ -36,17 +38,23 @@ class Quantized(NamedTuple):
     tensor_scale: np.ndarray | None
 
 
-def run_count(length: int) -> int:
+def run_length(*formats: Format) -> int:
+    """The shortest run that holds whole blocks of these formats."""
+    return math.lcm(RUN, *(format.block_size or 1 for format in formats))
+
+
+def run_count(length: int, run: int = RUN) -> int:
     """How many runs hold a row."""
-    return (length + RUN - 1) // RUN
+    return (length + run - 1) // run
 
 
 def quantized(rows: np.ndarray, format: Format, largest: np.float32) -> Quantized:
     """Quantises finite float32 rows of a tensor whose largest magnitude is `largest`."""
-    if format.tiled or RUN % (format.block_size or 1):
-        raise ValueError(f"Blocks must divide {RUN} values of a row; got {format}.")
+    if format.tiled:
+        raise ValueError(f"Tiles span rows, so {format} has no runs. Use blocks along one axis.")
+    run = run_length(format)
     kernel = functools.partial(_quantize, largest=largest, format=format)
-    return Quantized(*_by_batches(kernel, run_count(rows.shape[1]), (rows, RUN)))
+    return Quantized(*_by_batches(kernel, run_count(rows.shape[1], run), (rows, run), run=run))
 
 
 def piece(x: Quantized, format: Format) -> Piece:
@@ -69,16 +77,18 @@ def decoded(
 
 
 def _by_batches(
-    kernel: Callable[..., Any], count: int, *inputs: tuple[np.ndarray | None, int]
+    kernel: Callable[..., Any], count: int, *inputs: tuple[np.ndarray | None, int], run: int = RUN
 ) -> list[Any]:
     """Applies `kernel` to matrices with `count` runs in a row, each with its width of a run.
 
-    Of the kernel's results, those with a row for each run become matrices again.
+    A run stands for `run` values. Of the kernel's results, those with a row for each run become
+    matrices again.
     """
     first = inputs[0][0]
     assert first is not None
     rows, runs = len(first), len(first) * count
-    size = (runs + RUNS - 1) // RUNS * RUNS
+    batch = max(RUNS * RUN // run, 1)
+    size = (runs + batch - 1) // batch * batch
 
     def stack(x: np.ndarray, width: int) -> np.ndarray:
         padded = np.zeros((size, width), x.dtype)
@@ -94,8 +104,8 @@ def _by_batches(
     stacked = [None if x is None else stack(x, width) for x, width in inputs]
     with wide_types():
         results = [
-            kernel(*(None if x is None else x[start : start + RUNS] for x in stacked))
-            for start in range(0, size, RUNS)
+            kernel(*(None if x is None else x[start : start + batch] for x in stacked))
+            for start in range(0, size, batch)
         ]
     return list(map(unstack, *results))
 
@@ -107,14 +117,15 @@ def _quantize(runs: Array, largest: Array, format: Format) -> tuple[Array | None
     if format.tensor_scale:
         tensor_scale = encode(largest[None], None, None, *how).tensor_scale
     parts = encode(runs, None, tensor_scale, *how)
+    block, scale = parts.scales.block, format.scale
     assert parts.scaled is not None
     results = (
         parts.values(runs.dtype),
         clips(parts.scaled, format),
         parts.code.astype(jnp.uint8),
-        None if parts.scales.block is None else parts.scales.block.astype(jnp.uint8),
+        None if block is None or scale is None else block.astype(storage(scale)),
     )
-    return *(None if x is None else x.reshape(RUNS, -1) for x in results), tensor_scale
+    return *(None if x is None else x.reshape(len(runs), -1) for x in results), tensor_scale
 
 
 @functools.partial(jax.jit, static_argnames="input")

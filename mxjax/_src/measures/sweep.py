@@ -11,6 +11,7 @@ import numpy as np
 
 from mxjax._src.formats import Format
 from mxjax._src.formats.packing import word_count
+from mxjax._src.formats.scales import storage
 from mxjax._src.measures import batches
 from mxjax._src.measures.tensors import (
     PROBE_SIZE,
@@ -63,7 +64,7 @@ def measure(
         return errors
 
     totals = [QuantizationError(nbytes=_storage(rows, format)) for format in formats]
-    for errors in pool.map(in_window, rows.windows()):
+    for errors in pool.map(in_window, rows.windows(batches.run_length(*formats))):
         totals = list(map(operator.add, totals, errors))
     return Measured(totals, sample, tensor.format if isinstance(tensor, MXArray) else None)
 
@@ -91,5 +92,5 @@ def _storage(rows: Rows, format: Format) -> int:
     """The `nbytes` of the `MXArray` that is never made."""
     bits, blocks = format.element.bits, Blocks((rows.count, rows.length), format, -1)
     row = rows.length if bits == 8 else 4 * word_count(rows.length, bits)
-    scales = math.prod(blocks.scales_shape) if format.scale else 0
+    scales = math.prod(blocks.scales_shape) * storage(format.scale).itemsize if format.scale else 0
     return rows.count * row + scales + 4 * format.tensor_scale

@@ -45,13 +45,14 @@ class Rows:
         self.length = tensor.shape[axis]
         self.count = tensor.size // self.length
 
-    def windows(self) -> Iterator[Window]:
-        """Covers the tensor once. The first `PROBE_SIZE` values of a row stay together."""
+    def windows(self, run: int = RUN) -> Iterator[Window]:
+        """Covers the tensor once, cutting no `run`. A row's first `PROBE_SIZE` stay together."""
         others = [n for i, n in enumerate(self.tensor.shape) if i != self.axis]
-        width = max(PROBE_SIZE, RUNS // self.count * RUN)
+        width = max(run_count(PROBE_SIZE, run), RUNS * RUN // run // self.count) * run
         for column in range(0, self.length, width):
             columns, row = slice(column, min(column + width, self.length)), 0
-            for box in _boxes(others, RUNS // run_count(columns.stop - column)):
+            most = RUNS * RUN // run // run_count(columns.stop - column, run)
+            for box in _boxes(others, most):
                 yield Window(row, column, (*box[: self.axis], columns, *box[self.axis :]))
                 row += math.prod(side.stop - side.start for side in box)
 
@@ -89,7 +90,7 @@ def _decode(array: Any, index: tuple[slice, ...]) -> np.ndarray:
     shape = [side.stop - side.start for side in covered]
     scales, tensor_scale = array.scales, array.tensor_scale
     if scales is not None:
-        sizes = [blocks.size if i in blocks.axes else 1 for i in range(-array.ndim, 0)]
+        sizes = map(blocks.side, range(-array.ndim, 0))
         places = [np.arange(s.start, s.stop) // n for s, n in zip(covered, sizes, strict=True)]
         scales = scales[tuple(slice(place[0], place[-1] + 1) for place in places)]
         for i in blocks.axes:
