@@ -89,6 +89,12 @@ def test_a_cpu_gets_bfloat16_only_if_it_can_multiply_it(monkeypatch, native, ope
     assert_same_bits(mx.scaled_matmul(a, b), (decoded(a) @ decoded(b)).astype(np.float32))
 
 
+def test_a_product_can_be_transposed_under_jit():
+    a, b = mx.quantize(normal(6, 32), "mxfp4"), mx.quantize(normal(32, 7), "mxfp4", 0)
+    found = jax.jit(lambda a, b: mx.scaled_matmul(a, b).T)(a, b)
+    assert_same_bits(found, (decoded(a) @ decoded(b)).astype(np.float32).T)
+
+
 def test_operands_that_do_not_fit():
     x = normal(32, 32)
     a, b = mx.quantize(x, "mxfp4"), mx.quantize(x, "mxfp4", axis=0)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
 from mxjax._src.matmul.operand import Operand
-from mxjax._src.xla.fusion import transposed
+from mxjax._src.xla.fusion import materialize, transposed
 
 
 @functools.cache
@@ -43,6 +43,8 @@ def matmul(left: Operand, right: Operand, c: Array | None, *, bfloat16: bool) ->
     # HIGHEST keeps float32 operands out of TF32.
     precision = lax.Precision.DEFAULT if short else lax.Precision.HIGHEST
     total = lax.dot_general(a, b, dimensions, precision, jnp.float32)
+    if short:  # In jaxlib 0.10, a CPU's bfloat16 dot fails if a later transpose is folded into it.
+        total = materialize(total)
     if c is None:
         return total
     start = floats.from_bits(codes.widen(c))
