@@ -27,7 +27,8 @@ LONG_DOTS |= {"gfx942": "fp8_e4m3fnuz"}
 
 def _sums(x: Array, w: Array, y: Array, forward: mx.Matmul) -> dict[str, Any]:
     """A layer's outputs `y` against the ideal ones for the same operands."""
-    assert forward.lhs and forward.rhs and isinstance(forward.hardware, mx.hardware.Model)
+    assert isinstance(forward.lhs, mx.Quantizer) and isinstance(forward.rhs, mx.Quantizer)
+    assert isinstance(forward.hardware, mx.hardware.Model)
     a, b = mx.quantize(x, forward.lhs), mx.quantize(w, forward.rhs, axis=0)
     ideal = mx.scaled_matmul(a, b, hardware="ideal")
     certain, error = mx.hardware.certain(a, b, hardware=forward.hardware), y - ideal

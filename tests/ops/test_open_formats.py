@@ -1,6 +1,7 @@
 """Wide and custom scales, rectangular tiles, codebooks, given scales and slices."""
 
 import bisect
+import itertools
 import math
 from fractions import Fraction
 
@@ -45,9 +46,7 @@ def nearest_element(x, element):
         return grid[reference.round_magnitude(abs(x), element)] * (-1 if x < 0 else 1)
     table = [Fraction(float(value)) for value in np.float32(element)]
     x = x and reference.float32(abs(x)) * (-1 if x < 0 else 1)
-    return table[
-        bisect.bisect_left([(a + b) / 2 for a, b in zip(table, table[1:], strict=False)], x)
-    ]
+    return table[bisect.bisect_left([(a + b) / 2 for a, b in itertools.pairwise(table)], x)]
 
 
 def expected(x, element, block, scale):

@@ -9,6 +9,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import stages
+from mxjax._src.xla.reductions import with_fused_maxima
 from tests.support import assert_same_bits, awkward, normal, quick_if
 
 KEY = jax.random.key(0)
@@ -224,3 +225,14 @@ def test_a_rules_settings_live_with_it():
     assert short == mx.Quantizer("nvfp4", stages.MsEden(64)) and short.run == 64
     assert mx.Quantizer("nvfp4", "ms_eden", run=128).scale_rule == "ms_eden"
     assert dataclasses.replace(short, per_row=True).run == 64
+
+
+def test_a_rules_maxima_keep_their_values_of_either_sign():
+    x = normal(4, 6, 16).copy()
+    x[0], x[1, 0, 0], x[1, 1, 1], x[2, 0] = -abs(x[0]), -np.nan, np.inf, -np.inf
+
+    def maxima(x, xp=jnp):
+        return xp.concatenate([x.max(axes).ravel() for axes in (-1, 1, (0, 2), (1, 2), None)])
+
+    found = jax.jit(lambda x: with_fused_maxima(maxima, x))(x)
+    np.testing.assert_array_equal(found, maxima(x, np))

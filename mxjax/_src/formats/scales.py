@@ -96,9 +96,8 @@ class Scales(NamedTuple):
             quotient = floats.to_float64(magnitude) * materialize(
                 jnp.where(divisor > 0, 1 / divisor, 0)
             )
-            table = isinstance(
-                self.format.element, Codebook
-            )  # Its limits have all of float32's bits.
+            # A codebook's limits have all of float32's bits.
+            table = isinstance(self.format.element, Codebook)
             bits = floats.from_float64(quotient) if table else floats.round_to_odd(quotient)
             return floats.unsigned_min(bits, LARGEST_QUOTIENT)
         if self.format.power_of_two:

@@ -51,7 +51,9 @@ class Operand:
     @property
     def format(self) -> Format | None:
         """What it is multiplied in, unless that is floats."""
-        return self.x.format if self.packed else self.quantizer and self.quantizer.stored_format
+        if self.quantizer is not None:
+            return self.quantizer.stored_format
+        return self.x.format if self.packed else None
 
     def pack(self) -> "Operand":
         """With its floats quantised now."""
@@ -97,10 +99,11 @@ class Operand:
         if self.packed:
             return load(self.x, self.x.length), self.x.scales
         blocks, scales = self._parts.blocks, self._parts.scales.block
-        return blocks.join(self._parts.code), None if scales is None else scales.squeeze(
-            blocks.within
-        )
+        elements = blocks.join(self._parts.code)
+        return elements, None if scales is None else scales.squeeze(blocks.within)
 
     def multiplier(self) -> Array | None:
         """The tensor scale that `bits` and `codes` leave out."""
-        return self.x.tensor_scale if self.packed else self.quantizer and self._parts.tensor_scale
+        if self.quantizer is not None:
+            return self._parts.tensor_scale
+        return self.x.tensor_scale if self.packed else None

@@ -67,9 +67,6 @@ def _matrices(x: Operand) -> tuple[Array, Array | None, Input]:
     if scales is not None:
         scales = k_first(scales.astype(jnp.uint8))
         if x.format.tiled:
-            scales = resize(
-                jnp.repeat(scales, x.format.along(-3 - x.axis).block_size, -1),
-                -1,
-                elements.shape[-1],
-            )
+            across = x.format.along(-3 - x.axis).block_size or 1
+            scales = resize(jnp.repeat(scales, across, -1), -1, elements.shape[-1])
     return elements, scales, Input.of(x.format.along(x.axis))

@@ -127,6 +127,7 @@ def encode(
         )
     else:
         block, nan = scales.block, nan_code(format.scale)
+        assert block is not None
         if rule.refines:
             block = materialize(jnp.where(block == nan, nan, rule.refined(site, scales, elements)))
         if broken is not None:

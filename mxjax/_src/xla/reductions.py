@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,8 +17,8 @@ LANES = 8  # int32 values in a 256-bit vector
 Reduction = Callable[..., Array]
 
 
-def _reduction(name: str, plain: Reduction, on_cpu: Reduction) -> Reduction:
-    """A function of an array and its negative `axes`, which it keeps with length 1."""
+def _reduction(name: str, plain: Reduction, on_cpu: Reduction) -> Primitive:
+    """Of an array and its negative `axes`."""
 
     def folded(x: Array, axes: tuple[int, ...]) -> Array:
         if axes[-1] != -1 or x.shape[-1] % LANES:
@@ -26,9 +28,12 @@ def _reduction(name: str, plain: Reduction, on_cpu: Reduction) -> Reduction:
         lanes = x.reshape(*x.shape[:-1], x.shape[-1] // LANES, LANES)
         return on_cpu(lax.optimization_barrier(on_cpu(lanes, [axis - 1 for axis in axes])), [-1])
 
-    primitive = Primitive(name, lambda x, axes: plain(x, axes), cpu=folded)
+    return Primitive(name, lambda x, axes: plain(x, axes), cpu=folded)
+
+
+def _keeping_axes(reduction: Primitive) -> Reduction:
     return lambda x, axes: (
-        keep_shape(jnp.expand_dims(*primitive(x, axes=axes), axes)) if axes else x
+        keep_shape(jnp.expand_dims(reduction(x, axes=axes)[0], axes)) if axes else x
     )
 
 
@@ -42,6 +47,33 @@ def _add_bits(a: Array, b: Array) -> Array:
     return (a.view(np.float64) + b.view(np.float64)).view(np.int64)
 
 
+def _fused_maximum(x: Array, axes: Sequence[int]) -> Array:
+    """Compares float32 as integers in the same order, for the same reason."""
+
+    def flip(bits: Array) -> Array:
+        return bits ^ bits >> 31 & 0x7FFFFFFF
+
+    ordered = jnp.where(jnp.isnan(x), 0x7FFFFFFF, flip(x.view(np.int32)))
+    return flip(ordered.max(axes)).view(np.float32)
+
+
 _maximum = functools.partial(jnp.max, initial=0)
-largest_magnitude = _reduction("mx_maximum", _maximum, _maximum)
-wide_sum = _reduction("mx_sum", jnp.sum, _fused_sum)
+_float_maximum = _reduction("mx_float_maximum", jnp.max, _fused_maximum)
+largest_magnitude = _keeping_axes(_reduction("mx_maximum", _maximum, _maximum))
+wide_sum = _keeping_axes(_reduction("mx_sum", jnp.sum, _fused_sum))
+
+
+def with_fused_maxima(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, on JAX's usual types, with the same float32 maxima found faster."""
+
+    def faster(eqn: Any) -> Any:
+        if eqn.primitive is not lax.reduce_max_p or eqn.invars[0].aval.dtype != np.float32:
+            return eqn
+        axes = tuple(sorted(axis - eqn.invars[0].aval.ndim for axis in eqn.params["axes"]))
+        params = {"tree": jax.tree.structure((x,)), "mapped": (), "axes": axes}
+        return eqn.replace(primitive=_float_maximum.primitive, params=params) if axes else eqn
+
+    with jax.enable_x64(False):
+        traced = jax.make_jaxpr(function)(x)
+        jaxpr = traced.jaxpr.replace(eqns=list(map(faster, traced.jaxpr.eqns)))
+        return jax.core.eval_jaxpr(jaxpr, traced.consts, x)[0]

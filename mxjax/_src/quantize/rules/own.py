@@ -23,6 +23,7 @@ from mxjax._src.quantize.roundings import Elements
 from mxjax._src.quantize.rules.binades import Floor
 from mxjax._src.quantize.rules.nearest import Nearest
 from mxjax._src.quantize.rules.rule import ScaleRule, Site
+from mxjax._src.xla.reductions import with_fused_maxima
 
 # Beyond these magnitudes, squares leave float32, so a sound rule can fail.
 MODERATE = bits_of(2.0**-56), bits_of(2.0**56)
@@ -92,7 +93,8 @@ class OwnRule(ScaleRule):
             bits = jnp.minimum(floats.from_float64(quotient), MAX_FINITE) | bits & floats.SIGN
         blocks = site.blocks.flatten(from_bits(jnp.where(site.bits & INF == INF, 0, bits)))
         key = typed_key(subkey(site.key, 16 + index)) if plugins.takes_key(function) else None  # type: ignore[arg-type]
-        wanted = plugins.call(
-            "scale rule", function, blocks.shape[:-1], blocks, *arguments, key=key
+        wanted = with_fused_maxima(
+            lambda x: plugins.call("scale rule", function, x.shape[:-1], x, *arguments, key=key),
+            blocks,
         )
         return wanted_codes(wanted, site, computed=True)
