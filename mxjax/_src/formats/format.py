@@ -79,28 +79,20 @@ class Format:
 
     def along(self, axis: int) -> "Format":
         """The format of the vectors along axis -1 or -2, in which a tile is many blocks."""
-        return (
-            dataclasses.replace(self, block=self.block[axis])
-            if isinstance(self.block, tuple)
-            else self
-        )
+        block = self.block
+        return dataclasses.replace(self, block=block[axis]) if isinstance(block, tuple) else self
 
     @property
     def mT(self) -> "Format":
         """The format with the sides of any tiles swapped."""
-        return (
-            dataclasses.replace(self, block=self.block[::-1])
-            if isinstance(self.block, tuple)
-            else self
-        )
+        block = self.block
+        return dataclasses.replace(self, block=block[::-1]) if isinstance(block, tuple) else self
 
     @property
     def narrow(self) -> bool:
         """Whether it is of the kind that matrix units take, whose products are exact in float32."""
-        return not isinstance(self.element, Codebook) and self.scale in (
-            None,
-            *NARROW_SCALES.values(),
-        )
+        scales = None, *NARROW_SCALES.values()
+        return self.scale in scales and not isinstance(self.element, Codebook)
 
     @property
     def power_of_two(self) -> bool:

@@ -33,12 +33,10 @@ def nearest_code(magnitude: Array, scale: Element) -> Array:
     if scale == FLOAT32:
         return magnitude
     if scale in (E8M0, BFLOAT16):
-        bits, dropped = (
-            floats.normalize(magnitude) if scale == E8M0 else magnitude,
-            23 - scale.mantissa_bits,
-        )
-        code = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
-        return jnp.clip(code, 0, scale.max_code)
+        bits = floats.normalize(magnitude) if scale == E8M0 else magnitude
+        dropped = 23 - scale.mantissa_bits
+        half, odd = 1 << (dropped - 1), (bits >> dropped) & 1
+        return jnp.clip((bits + half - 1 + odd) >> dropped, 0, scale.max_code)
     return round_to_grid(jnp.minimum(magnitude, bits_of(scale.max)), scale).code
 
 
@@ -93,9 +91,8 @@ class Scales(NamedTuple):
         """
         if not self.format.narrow:
             divisor = self.wide_block() * self.wide_tensor()
-            quotient = floats.to_float64(magnitude) * materialize(
-                jnp.where(divisor > 0, 1 / divisor, 0)
-            )
+            inverse = materialize(jnp.where(divisor > 0, 1 / divisor, 0))
+            quotient = floats.to_float64(magnitude) * inverse
             # A codebook's limits have all of float32's bits.
             table = isinstance(self.format.element, Codebook)
             bits = floats.from_float64(quotient) if table else floats.round_to_odd(quotient)

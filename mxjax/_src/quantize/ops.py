@@ -142,10 +142,8 @@ def _checked(
         else checked_seeds(seeds, quantizer.hardware, blocks)
     )
     wanted = None if scales is None else _checked_scales(scales, quantizer, blocks)
-    return (x, source, checked_tensor_scale(given, blocks), wanted), {
-        "quantizer": quantizer,
-        "axis": axis,
-    }
+    args = x, source, checked_tensor_scale(given, blocks), wanted
+    return args, {"quantizer": quantizer, "axis": axis}
 
 
 def _checked_scales(scales: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> Array:
@@ -161,9 +159,8 @@ def _checked_scales(scales: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> 
         )
     if scales.shape not in (shape, ()):
         raise ValueError(f"scales must have shape {shape}, one for each block; got {scales.shape}.")
-    if not isinstance(scales, jax.core.Tracer) and np.any(
-        (np.asarray(scales) < 0) | np.isinf(scales)
-    ):
+    known = not isinstance(scales, jax.core.Tracer)
+    if known and np.any((np.asarray(scales) < 0) | np.isinf(scales)):
         raise ValueError(
             "scales must be positive and finite. To learn them, learn their logarithms."
         )
@@ -185,9 +182,8 @@ def _scaled(*args: Any, **params: Any) -> tuple[Array, ...]:
     parts = encode(*args, **params)
     assert parts.scaled is not None
     both = parts.scaled, from_bits(parts.sign | parts.magnitude)
-    return *map(parts.blocks.join, both), jnp.float32(
-        1
-    ) if parts.tensor_scale is None else parts.tensor_scale
+    tensor_scale = jnp.float32(1) if parts.tensor_scale is None else parts.tensor_scale
+    return *map(parts.blocks.join, both), tensor_scale
 
 
 def derivative(*args: Any, quantizer: Quantizer | None, axis: int) -> Array | None:
@@ -208,11 +204,8 @@ def weighted(dot: Array, factor: Array | None) -> Array:
 
 
 def _fake_quantize_tangent(primals: Any, dots: Any, quantizer: Quantizer, axis: int) -> Array:
-    x, format, factor = (
-        primals[0],
-        quantizer.format,
-        derivative(*primals, quantizer=quantizer, axis=axis),
-    )
+    x, format = primals[0], quantizer.format
+    factor = derivative(*primals, quantizer=quantizer, axis=axis)
     dot = jnp.zeros_like(x) if dots[0] is None else weighted(dots[0], factor)
     if dots[3] is None:
         return dot
@@ -222,10 +215,8 @@ def _fake_quantize_tangent(primals: Any, dots: Any, quantizer: Quantizer, axis: 
     if own := getattr(quantizer.estimator, "of_scale", None):
         slope = plugins.call("gradient", own, x.shape, scaled, rounded, format)
     blocks = Blocks(x.shape, format, axis)
-    change = blocks.join(
-        blocks.split(slope * align_leading(tensor_scale, x.ndim)) * blocks.spread(dots[3])
-    )
-    return dot + change.astype(x.dtype)
+    slope = blocks.split(slope * align_leading(tensor_scale, x.ndim))
+    return dot + blocks.join(slope * blocks.spread(dots[3])).astype(x.dtype)
 
 
 def dequantize_tangent(primals: Any, dots: Any, dtype: DTypeLike) -> Array:

@@ -121,10 +121,8 @@ def encode(
     if format.scale is None:  # No scale can be NaN in an element's place.
         assert format.element.nan_code is not None
         finite = bits & INF != INF if broken is None else (bits & INF != INF) & ~broken
-        magnitude, code = (
-            jnp.where(finite, magnitude, NAN),
-            jnp.where(finite, code, format.element.nan_code),
-        )
+        magnitude = jnp.where(finite, magnitude, NAN)
+        code = jnp.where(finite, code, format.element.nan_code)
     else:
         block, nan = scales.block, nan_code(format.scale)
         assert block is not None
@@ -136,13 +134,5 @@ def encode(
     if (stored := scales.tensor) is not None:
         shape = blocks.rows_shape if quantizer.per_row else ()
         stored = stored.reshape(shape if tensor_scale is None else tensor_scale.shape)
-    return Parts(
-        blocks,
-        sign,
-        magnitude,
-        code,
-        scales,
-        stored,
-        format.scale is not None,
-        as_floats(bits, scaled),
-    )
+    in_range = format.scale is not None
+    return Parts(blocks, sign, magnitude, code, scales, stored, in_range, as_floats(bits, scaled))

@@ -81,12 +81,7 @@ class Quantizer:
         scale_rule = default_rule(format) if scale_rule is None else scale_rule
         vars(self).update(
             format=format,
-            scale_rule=_named(
-                "scale_rule",
-                _with_run(scale_rule, run),
-                SCALE_RULES,
-                format,
-            ),
+            scale_rule=_named("scale_rule", _with_run(scale_rule, run), SCALE_RULES, format),
             rounding=_named("rounding", rounding, ROUNDINGS),
             gradient=_named("gradient", gradient, GRADIENTS),
             per_row=bool(per_row),
@@ -224,13 +219,10 @@ def _named(what: str, stage: Any, table: Mapping[str, Any], format: Format | Non
     """A built-in's name, however it was given, or else the user's own function."""
     if not isinstance(stage, str):
         return name_of(plugins.checked_callable(what, stage), table) or stage
-    check_choice(
-        *(
-            (f"{what} for {format.name}:", stage, scale_rules(format))
-            if format
-            else (what, stage, table)
-        )
-    )
+    if format is None:
+        check_choice(what, stage, table)
+    else:
+        check_choice(f"{what} for {format.name}:", stage, scale_rules(format))
     return stage
 
 

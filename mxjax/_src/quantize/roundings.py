@@ -73,12 +73,8 @@ class Rounding:
             code = round_to_table(as_floats(bits, scaled), element, self.mode, noise)
             return Elements(*codes.decode(code, element), code)
         magnitude, code = round_to_grid(scaled, element, self.mode, noise)
-        code = codes.attach_sign(sign, code, element)
-        return Elements(
-            sign if element.has_negative_zero else jnp.where(magnitude == 0, 0, sign),
-            magnitude,
-            code,
-        )
+        kept = sign if element.has_negative_zero else jnp.where(magnitude == 0, 0, sign)
+        return Elements(kept, magnitude, codes.attach_sign(sign, code, element))
 
 
 ROUNDINGS = {mode: Rounding(mode) for mode in get_args(Mode)}

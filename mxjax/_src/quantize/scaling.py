@@ -48,9 +48,8 @@ def choose_scales(
     code = (
         quantizer.rule.codes(site) if wanted is None else wanted_codes(wanted, site, computed=False)
     )
-    return site, scales._replace(
-        block=materialize(jnp.where(site.largest < INF, code, nan_code(scale)))
-    )
+    code = jnp.where(site.largest < INF, code, nan_code(scale))
+    return site, scales._replace(block=materialize(code))
 
 
 def common_tensor_scale(tensors: Sequence[Array], quantizers: Sequence[Quantizer]) -> Array:

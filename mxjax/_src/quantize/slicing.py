@@ -48,11 +48,8 @@ def _per_axis(index: Any, shape: tuple[int, ...]) -> list[tuple[int, Any]]:
 
 def _take(array: Any, axis: int, entry: Any, store: Store) -> Any:
     """Indexes one axis, counted from the end."""
-    blocks, size, in_scales = (
-        Blocks(array.shape, array.format, array.axis),
-        array.shape[axis],
-        entry,
-    )
+    blocks = Blocks(array.shape, array.format, array.axis)
+    size, in_scales = array.shape[axis], entry
     if axis in (*blocks.axes, array.axis):
         side = blocks.side(axis)
         start, stop, step = entry.indices(size) if isinstance(entry, slice) else (0, 0, 0)
@@ -66,15 +63,12 @@ def _take(array: Any, axis: int, entry: Any, store: Store) -> Any:
     def take(x: Array, entry: Any) -> Array:
         return jnp.asarray(x)[..., entry, *[slice(None)] * (-1 - axis)]
 
-    changes: dict[str, Any] = {
-        "scales": None if array.scales is None else take(array.scales, in_scales)
-    }
+    changes: dict[str, Any] = {}
+    if array.scales is not None:
+        changes["scales"] = take(array.scales, in_scales)
     if axis == array.axis:
         codes = take(array.codes, entry)
-        changes |= {
-            "data": store(codes, array.format.element.bits, axis),
-            "length": codes.shape[axis],
-        }
+        changes.update(data=store(codes, array.format.element.bits, axis), length=codes.shape[axis])
     else:
         changes["data"] = take(array.data, entry)
         changes["axis"] = array.axis + (array.ndim - changes["data"].ndim) * (axis > array.axis)

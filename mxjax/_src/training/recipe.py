@@ -22,11 +22,9 @@ def as_side(side: SideLike) -> Side:
     """A quantiser in any of its spellings, as a `Matmul` holds it."""
     if side is None or isinstance(side, OwnQuantizer):
         return side
-    return (
-        OwnQuantizer(plugins.checked_callable("A quantiser", side))
-        if callable(side)
-        else as_quantizer(side)
-    )
+    if callable(side):
+        return OwnQuantizer(plugins.checked_callable("A quantiser", side))
+    return as_quantizer(side)
 
 
 @dataclasses.dataclass(frozen=True, init=False)

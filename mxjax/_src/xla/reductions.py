@@ -51,7 +51,7 @@ def _fused_maximum(x: Array, axes: Sequence[int]) -> Array:
     """Compares float32 as integers in the same order, for the same reason."""
 
     def flip(bits: Array) -> Array:
-        return bits ^ bits >> 31 & 0x7FFFFFFF
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
     ordered = jnp.where(jnp.isnan(x), 0x7FFFFFFF, flip(x.view(np.int32)))
     return flip(ordered.max(axes)).view(np.float32)

@@ -7,11 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import Format
-from mxjax._src.formats.floats import (
-    MAGNITUDE,
-    from_bits,
-    to_bits,
-)
+from mxjax._src.formats.floats import MAGNITUDE, from_bits, to_bits
 from mxjax._src.formats.format import MAX_BLOCK
 from mxjax._src.formats.packing import join_axes, split_axis
 from mxjax._src.formats.rounding import round_to_grid
@@ -61,6 +57,5 @@ class MsEden(Nearest):
         stretch = jnp.repeat(jnp.where(below > 0, above / below, 1), count, axis)
         wanted = join_axes(stretch, axis, scales.block.shape[axis]) * scales.wide_block()
         limited = to_bits(jnp.minimum(wanted, scale.max).astype(jnp.float32))
-        return round_to_grid(
-            limited, scale, "stochastic", random_bits(site.key, limited.shape)
-        ).code
+        noise = random_bits(site.key, limited.shape)
+        return round_to_grid(limited, scale, "stochastic", noise).code

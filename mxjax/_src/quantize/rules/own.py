@@ -8,14 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import Format, floats
-from mxjax._src.formats.floats import (
-    INF,
-    MAGNITUDE,
-    MAX_FINITE,
-    bits_of,
-    from_bits,
-    to_bits,
-)
+from mxjax._src.formats.floats import INF, MAGNITUDE, MAX_FINITE, bits_of, from_bits, to_bits
 from mxjax._src.formats.scales import Scales, nan_code, nearest_code
 from mxjax._src.quantize import plugins
 from mxjax._src.quantize.noise import subkey, typed_key

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import Format
-from mxjax._src.formats.floats import (
-    from_bits,
-)
+from mxjax._src.formats.floats import from_bits
 from mxjax._src.quantize.rules.binades import RoundedUp
 from mxjax._src.quantize.rules.rule import ScaleRule, Site
 

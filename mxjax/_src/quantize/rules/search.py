@@ -18,10 +18,8 @@ class Search(ScaleRule):
     def codes(self, site: Site) -> Array:
         scale, binades = site.format.scale, site.format.power_of_two
         assert scale is not None
-        plain, step = (
-            (Floor() if binades else Nearest()).codes(site),
-            1 << max(scale.mantissa_bits - 3, 0),
-        )
+        plain = (Floor() if binades else Nearest()).codes(site)
+        step = 1 << max(scale.mantissa_bits - 3, 0)
         offsets = POWER_OF_TWO_OFFSETS if binades else FLOAT_OFFSETS
         # No sum may leave int32, which float32's codes fill.
         steps = (jnp.minimum(plain, scale.max_code - max(i * step, 0)) + i * step for i in offsets)

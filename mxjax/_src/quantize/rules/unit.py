@@ -4,9 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import Format
-from mxjax._src.formats.floats import (
-    bits_of,
-)
+from mxjax._src.formats.floats import bits_of
 from mxjax._src.formats.scales import nearest_code
 from mxjax._src.quantize.rules.rule import ScaleRule, Site
 
