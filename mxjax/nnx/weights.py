@@ -70,7 +70,7 @@ def load_weights(
     missing = [group[0].name for group, sources in plans if not sources]
     extra = [name for name in tensors if name not in used and name not in unwanted]
     by_name = {place.name: place for group in variables for place in group}
-    for name in names - used:
+    for name in sorted(names - used):
         place = by_name.get(BASIS.sub("", name))
         if place and name != place.name and (place.name in missing or name not in unwanted):
             raise _other_basis(name, place)
