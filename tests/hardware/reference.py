@@ -38,6 +38,15 @@ UNITS = {
 }
 
 
+def parameters(device, a, b):
+    """Those of the unit that a device uses for operands of these specifications."""
+    if device == "blackwell":
+        device = "blackwell_mxf4" if a[0] == b[0] == "e2m1" else "blackwell_f8f6f4"
+    if device == "gfx950" and not {a[0], b[0]} & {"e4m3", "e5m2"}:
+        device = "gfx950_f6f4"
+    return UNITS.get(device)
+
+
 def cut(x, exponent, mode):
     return mode(x / TWO**exponent) * TWO**exponent
 

@@ -10,6 +10,7 @@ import mxjax as mx
 from mxjax import hardware
 from tests.hardware import reference
 from tests.hardware.cases import ELEMENTS, STYLES, Case, random_case, scaled, unscaled
+from tests.hardware.reference import parameters
 from tests.support import as_format, assert_same_bits, quick_if
 
 FP4 = scaled("e2m1")
@@ -51,14 +52,6 @@ EVERY_PAIR = [("gfx1250", a, b) for a, b, legal in GFX1250 if legal] + [
     for device in ("gfx950", "blackwell", "ideal")
     for a, b in itertools.product(ELEMENTS, repeat=2)
 ]
-
-
-def parameters(device, a, b):
-    if device == "blackwell":
-        device = "blackwell_mxf4" if a[0] == b[0] == "e2m1" else "blackwell_f8f6f4"
-    if device == "gfx950" and not {a[0], b[0]} & {"e4m3", "e5m2"}:
-        device = "gfx950_f6f4"
-    return reference.UNITS.get(device)
 
 
 def check(model, p, a, b, rounds=2):

@@ -57,7 +57,8 @@ CASES = [
 def test_against_the_reference(op, a, b, a_scale, b_scale):
     rng = np.random.default_rng(list(f"{op}{a}{b}".encode()))
     (m, n, k), wave, block = op.shape, op.wave, 16 if "scale16" in op.name else 32
-    case = random_case(rng, scaled(a, block, a_scale), scaled(b, block, b_scale), "near", (m, k, n))
+    specs = scaled(a, block, a_scale), scaled(b, block, b_scale)
+    case = random_case(rng, *specs, "near", (m, k, n))
     a_sel, b_sel = (int(rng.integers(4 if wave == 64 else 32 // rows)) for rows in (m, n))
     options = {"a_format": a, "b_format": ELEMENTS.index(b), "a_sel": a_sel, "b_sel": b_sel}
     if wave == 32:
@@ -73,7 +74,7 @@ def test_against_the_reference(op, a, b, a_scale, b_scale):
         load_scales(rng, case.b[1], wave, n, b_sel),
         **options,
     )
-    assert_same_bits(found, load_c(case.expected(reference.UNITS[op.target]), wave))
+    assert_same_bits(found, load_c(case.expected(reference.parameters(op.target, *specs)), wave))
 
 
 def random_registers(op, *waves, format="e2m1"):

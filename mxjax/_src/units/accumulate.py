@@ -243,6 +243,12 @@ def _first(c: Array, pattern: Array, model: Model) -> Array:
     return _with_nan(c, c != c, quieted if model.keeps_c_nan else model.nans[0])
 
 
+def _carried(c: Array, model: Model) -> Array:
+    """The accumulator as a step takes it from the one before."""
+    invalid, from_operand = model.nans
+    return c if model.keeps_c_nan or invalid == from_operand else _with_nan(c, c != c, invalid)
+
+
 def _last(total: Array, pattern: Array) -> Array:
     """The float32 pattern of the finished accumulator, from one that is right unless it is NaN."""
     bits = total.view(np.int64)
@@ -281,6 +287,7 @@ def accumulate(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
 
     def step(index: Array, c: Array) -> Array:
         x, y = (_slab(operand.piece(index, size), model, steps) for operand in (a, b))
+        c = _carried(c, model)
         reach = sum(largest(materialize(slab.nominal.max(3))) for slab in (x, y))
         c = lax.cond(reach >= _unusual(model), lambda: _add_infinities(c, x, y, model), lambda: c)
         return _step(c, x, y, model, steps)
@@ -296,6 +303,7 @@ def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) ->
     size, total = model.products_per_step, _first(c.astype(np.float64), c.view(np.int32), model)
     for k in range(0, a.values.shape[1], size):
         x, y = (_slab(Piece(*(t[:, k : k + size] for t in p)), model, steps) for p in (a, b))
+        total = _carried(total, model)
         if (x.nominal.max(-1) + y.nominal.max(-1)).max() >= _unusual(model):
             total = _add_infinities(total, x, y, model)
         total = _step(total, x, y, model, steps)
