@@ -41,5 +41,5 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", EXAMPLE.sub("", page.read_text())):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

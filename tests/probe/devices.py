@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 import mxjax as mx
+from mxjax._src.formats import ELEMENTS
 from mxjax._src.units.model import Input
 from mxjax.isa.widen import CrossLaneWiden, WidenToHalf
 from mxjax.probe.rows import Form, Rows
@@ -53,11 +54,7 @@ def on_host(choose):
 
     def add(line, a, b, c, ovfl):
         def side(x):
-            return (
-                Input(mx.formats.ELEMENTS[x.spec[0]])
-                if not x.spec[1]
-                else Input.of(as_format(x.spec))
-            )
+            return Input(ELEMENTS[x.spec[0]]) if not x.spec[1] else Input.of(as_format(x.spec))
 
         form = Form(side(a), side(b), a.codes.shape[1])
         rows = Rows(form, a.codes, b.codes, c, a.scales, b.scales, c)
