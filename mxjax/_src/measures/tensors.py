@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format
-from mxjax._src.formats.element import FLOAT32, Codebook
+from mxjax._src.formats.element import FLOAT32
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import checked_floats, dequantize, quantize, scaled_values
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
@@ -124,9 +124,8 @@ def value_error(
     tensor_scale: Any = None,
 ) -> QuantizationError:
     """`quantization_error` along any axis, without the matmul."""
-    return _value_error(checked_floats(x), quantizer, axis, jax.random.split(key)[0], tensor_scale)[
-        0
-    ]
+    first, _ = jax.random.split(key)
+    return _value_error(checked_floats(x), quantizer, axis, first, tensor_scale)[0]
 
 
 def _value_error(
@@ -165,9 +164,8 @@ def clips(scaled: Array, format: Format) -> Array:
     # A computed float32 scale is rounded, which can put the maximum a hair beyond the limit.
     element, rounded = format.element, format.tensor_scale or format.scale == FLOAT32
     slack = element.max * 2**-22 * rounded
-    if isinstance(element, Codebook):
-        return (scaled < element.values[0] - slack) | (scaled > element.values[-1] + slack)
-    return abs(scaled) > element.max + slack
+    low, high = element.grid[[0, -1]].tolist()
+    return (scaled < low - slack) | (scaled > high + slack)
 
 
 @np.errstate(invalid="ignore")
