@@ -5,6 +5,7 @@ import os
 import re
 import textwrap
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,14 @@ from mxjax._src.sources.tensors import OPENERS, PICKLES
 
 
 def locate(
-    source: str, *, revision: str | None = None, weights: bool = True, side_files: bool = False
+    source: str,
+    *,
+    revision: str | None = None,
+    weights: bool = True,
+    side_files: bool = False,
+    names: Sequence[str] = (),
 ) -> Path:
-    """A file or folder; for a model on the Hub, its folder in the cache."""
+    """A file or folder; for a model on the Hub, its folder in the cache, with any files `names`."""
     if revision is not None and not (isinstance(revision, str) and revision):
         raise SourceError(f"revision must name a branch, a tag or a commit; got {revision!r}.")
     path = Path(os.path.expanduser(source))  # Unlike Path's, it leaves an unknown user as it is.
@@ -33,12 +39,14 @@ def locate(
         raise SourceError(
             f"{source!r} does not exist. Give a file, a model folder, or a Hub model as owner/name."
         )
-    return _download(source, revision, weights, side_files)
+    return _download(source, revision, weights, side_files, names)
 
 
-def _download(name: str, revision: str | None, weights: bool, side_files: bool) -> Path:
+def _download(
+    name: str, revision: str | None, weights: bool, side_files: bool, names: Sequence[str]
+) -> Path:
     """Asks only for what is needed at each step, which a partial cache can answer offline."""
-    needed = ["config.json"]
+    needed = ["config.json", *names]
 
     def fetch(*patterns: str) -> Path:
         needed.extend(patterns)

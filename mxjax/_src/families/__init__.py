@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-Names = tuple[str, ...]
+from mxjax._src.families.decoders import WIRINGS, Names, Wiring
 
 READERS = ("transformers", "vllm")
 _NO_VLLM = READERS[:1]
@@ -51,6 +51,7 @@ class Family:
         prefix: What transformers adds to, or takes from, paths as a head is added or left out.
         renames: Regular expressions and replacements that give transformers' paths.
         readers: The programs that are known to load it quantised.
+        wiring: How to run it, if mxjax can.
     """
 
     linear: Names
@@ -65,6 +66,7 @@ class Family:
     prefix: str = "model"
     renames: tuple[tuple[str, str], ...] = ()
     readers: Names = READERS
+    wiring: Wiring | None = None
 
     def but(self, **changes: Any) -> "Family":
         return dataclasses.replace(self, **changes)
@@ -266,6 +268,7 @@ FAMILIES: dict[str, Family] = {
     "clip": OPT.but(heads=("text_projection", "visual_projection", "classifier"), prefix="clip"),
     "siglip": OPT.but(towers=("head",), in_place=False, prefix="siglip", readers=_NO_VLLM),
 }
+FAMILIES |= {kind: FAMILIES[kind].but(wiring=wiring) for kind, wiring in WIRINGS.items()}
 
 # For a model of no known family, any of these is taken to be fused.
 ANY_FUSED = (

@@ -1,0 +1,270 @@
+"""A checkpoint as a model: all at once, or one layer at a time."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from mxjax import checkpoint
+from mxjax import nnx as mxnn
+from mxjax._src.files import PathLike
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import dequantize
+from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.sources import read_json
+from mxjax._src.training.patterns import Patterns, assign
+from mxjax._src.training.recipe import Recipe
+from mxjax._src.training.recipes import qat
+from mxjax._src.units.devices import HardwareLike
+from mxjax.models.architecture import Architecture
+from mxjax.models.decoder import Decoder
+from mxjax.models.layer import Layer, groups_of, run
+from mxjax.models.served import Server, as_served
+from mxjax.models.tensors import Stored, Tensors
+from mxjax.nnx.hooks import modules
+from mxjax.nnx.names import places
+
+Activations = QuantizerLike | Literal[False] | None
+
+
+def load(
+    source: PathLike,
+    *,
+    weights: QuantizerLike | None = None,
+    activations: Activations = None,
+    hardware: HardwareLike = None,
+    exclude: Patterns = (),
+    dtype: DTypeLike = jnp.float32,
+    revision: str | None = None,
+) -> Decoder:
+    """A published language model, as an NNX module.
+
+    Quantised weights stay packed, and their inputs are quantised as the checkpoint's server would.
+    Under `jax.set_mesh`, each matrix's outputs are sharded over the mesh's last axis.
+
+    Args:
+        source: A model's folder, or `owner/name` on the Hugging Face Hub.
+        weights: A format or `Quantizer` for the layers' linear weights, as in `recipes.qat`. The
+            embedding, the output layer and the routers are left alone.
+        activations: One for those layers' inputs, in place of the checkpoint's; or `False` for
+            none. A format gets the scale rule that servers use.
+        hardware: The device whose matrix unit adds the products.
+        exclude: Patterns of layers to which these three do not apply, such as `"layers.0"`.
+        dtype: That of the unquantised weights and of the activations.
+        revision: A branch, tag or commit of a model on the Hub.
+
+    Raises:
+        ValueError: For a family, a setting or a tensor that mxjax cannot run, which it names.
+    """
+    streamed = Streamed(
+        source, _Change.of(weights, activations, hardware, exclude), dtype, revision
+    )
+    model = streamed.ends
+    model.architecture, model.layers = streamed.architecture, nnx.List(streamed.layers)
+    return model
+
+
+def stream(
+    source: PathLike,
+    *,
+    weights: QuantizerLike | None = None,
+    activations: Activations = None,
+    hardware: HardwareLike = None,
+    exclude: Patterns = (),
+    dtype: DTypeLike = jnp.float32,
+    revision: str | None = None,
+) -> "Streamed":
+    """As `load`, for a model that is larger than memory: each layer is read when it is needed."""
+    return Streamed(source, _Change.of(weights, activations, hardware, exclude), dtype, revision)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Change:
+    """What a caller wants other than the checkpoint has it."""
+
+    weights: Quantizer | None = None
+    activations: Quantizer | Literal[False] | None = None
+    hardware: HardwareLike = None
+    exclude: Patterns = dataclasses.field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, weights: Any, activations: Any, hardware: Any, exclude: Patterns) -> "_Change":
+        weights = None if weights is None else as_quantizer(weights)
+        activations = activations if activations in (None, False) else as_served(activations)
+        if any(side and side.stochastic for side in (weights, activations)):
+            raise ValueError(
+                "Stochastic rounding needs a seed. Load the model plain, and call "
+                "mxjax.nnx.convert(model, recipe, exclude=model.kept, rngs=rngs)."
+            )
+        if (change := cls(weights, activations, hardware, exclude)) == cls() and exclude:
+            raise ValueError("exclude applies to weights, activations or hardware. Give one.")
+        return change
+
+
+class Streamed:
+    """A model that stays on disk. It is called and evaluated as a `Decoder` is. See `stream`.
+
+    Attributes:
+        architecture: The model's.
+        checkpoint: Its tensors.
+        layers: A sequence that reads a `Layer` anew each time it is indexed.
+    """
+
+    def __init__(
+        self, source: PathLike, change: _Change, dtype: DTypeLike, revision: str | None
+    ) -> None:
+        # The configuration alone may refuse a model, before its weights are downloaded.
+        folder = checkpoint.reading.locate(source, revision=revision, weights=False)
+        self.architecture = _architecture(folder)
+        self.checkpoint = checkpoint.load(source, revision=revision)
+        self._tensors = Tensors(self.checkpoint, self.architecture)
+        if self.architecture.tied and self._has_own_head():
+            self.architecture = dataclasses.replace(self.architecture, tied=False)
+        self._server = Server(self.checkpoint, self.architecture.family)
+        self._change, self._dtype = change, jnp.dtype(dtype)
+        self.layers: Sequence[Layer] = _Lazy(self._layer, self.architecture.depth)
+        self._check()
+
+    def _has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding is not tied to it."""
+        roots = self._tensors.roots
+        names = [f"{roots[root]}.weight" for root in ("embed_tokens", "lm_head")]
+        if any(name not in self.checkpoint for name in names):
+            return False
+        packed = self.checkpoint.quantised.intersection(names)
+        return bool(packed) or not np.array_equal(*(self.checkpoint[name] for name in names))  # type: ignore[arg-type]
+
+    def _check(self) -> None:
+        a, change = self.architecture, self._change
+        shapes = _shapes(self._outline(None), "")
+        kinds = {groups_of(a, i): i for i in range(a.depth)}
+        outlines = {groups: _shapes(self._outline(i), "") for groups, i in kinds.items()}
+        for i in range(a.depth):
+            shapes |= {f"layers.{i}.{k}": x for k, x in outlines[groups_of(a, i)].items()}
+        self._tensors.check(shapes)
+        if change.weights and (name := min(self.checkpoint.quantised, default=None)):
+            raise ValueError(f"{name!r} is quantised already. Quantise the original model.")
+        paths = [
+            f"layers.{i}.{p}" for i in range(a.depth) for g in groups_of(a, i) for p in g.paths
+        ]
+        chosen = assign(Recipe(), change.exclude, paths, list(shapes))
+        self._changed = {path for path in paths if chosen[path]}
+        if self._server.quantises_cache:
+            warnings.warn(
+                "The checkpoint asks for a quantised cache. mxjax keeps keys and values as floats.",
+                stacklevel=4,
+            )
+
+    def stored(self, index: int, path: str) -> list[Stored]:
+        """The tensors that hold the weights of a layer's linear layer."""
+        return self._tensors.where(f"layers.{index}.{path}.weight")
+
+    @functools.cached_property
+    def ends(self) -> Decoder:
+        """The model without its layers. It is read once, and kept."""
+        return self._filled(self._outline(None), "")
+
+    @property
+    def head(self) -> tuple[Any, Any]:
+        """As `Decoder.head`."""
+        return self.ends.head
+
+    def embed(self, tokens: ArrayLike) -> Array:
+        """As `Decoder.embed`."""
+        return self.ends.embed(tokens)
+
+    def logits(self, x: Array) -> Array:
+        """As `Decoder.logits`."""
+        return self.ends.logits(x)
+
+    def __call__(self, tokens: ArrayLike) -> Array:
+        """The logits. Each call reads every layer."""
+        x = self.embed(tokens)
+        for index in range(len(self.layers)):
+            x = run(self.layers[index], x).block_until_ready()
+        return self.logits(x)
+
+    def _layer(self, index: int) -> Layer:
+        return self._filled(self._outline(index), f"layers.{index}.")
+
+    def _outline(self, index: int | None) -> Any:
+        """A layer, or the model without layers, whose variables have no values yet."""
+        a = self.architecture
+        if index is not None:  # The first of its kind stands for all.
+            index = list(zip(a.windows, a.routed, strict=True)).index(
+                (a.windows[index], a.routed[index])
+            )
+        return nnx.clone(_outline(a, index, self._dtype))
+
+    def _filled(self, module: Any, prefix: str) -> Any:
+        tensors = self._tensors.read([prefix + name for name in _shapes(module, "")])
+        recipes = {}
+        for path, linear in modules(module):
+            if isinstance(linear, nnx.Linear):
+                name = f"{prefix}{path}.weight"
+                if isinstance(x := tensors[name], MXArray) and x.axis != -1:
+                    tensors[name] = dequantize(x)  # No matmul takes blocks along the outputs.
+                if recipe := self._recipe(prefix + path, x):
+                    recipes[path] = recipe
+        if recipes:  # Packed weights have their tensor scales already.
+            mxnn.convert(module, recipes, share_scales=bool(self._change.weights))
+        mxnn.load_weights(module, tensors, prefix)
+        return module
+
+    def _recipe(self, path: str, stored: Any) -> Recipe | None:
+        """That of a linear layer, whose weights are `stored` so."""
+        change = self._change if path in self._changed else _Change()
+        weights, activations = change.weights, change.activations
+        if isinstance(stored, MXArray):
+            weights = Quantizer(stored.format.mT) if stored.axis == -1 else None
+            if activations is None:
+                module = self._tensors.where(f"{path}.weight")[0].module
+                activations = self._server.activations(module, stored.format)
+        elif self.checkpoint.quantised:  # A server leaves the other layers alone.
+            return None
+        if not (weights or activations or change.hardware):
+            return None
+        return qat(weights, activations or None, hardware=change.hardware).per_token()
+
+
+class _Lazy(Sequence[Layer]):
+    def __init__(self, read: Callable[[int], Layer], count: int) -> None:
+        self._read, self._indices = read, range(count)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return list(map(self._read, chosen)) if isinstance(chosen, range) else self._read(chosen)
+
+
+def _architecture(path: Any) -> Architecture:
+    file = (path if path.is_dir() else path.parent) / "config.json"
+    if not (config := read_json(file)):
+        raise ValueError(f"There is no {str(file)!r}. Give a model's folder, with its config.json.")
+    return Architecture.of(config)
+
+
+@functools.lru_cache(maxsize=16)
+def _outline(architecture: Architecture, index: int | None, dtype: Any) -> Any:
+    if index is not None:
+        return nnx.eval_shape(lambda: Layer(architecture, index, dtype=dtype, rngs=nnx.Rngs(0)))
+    shallow = dataclasses.replace(architecture, windows=(), routed=())
+    return nnx.eval_shape(lambda: Decoder(shallow, dtype=dtype, rngs=nnx.Rngs(0)))
+
+
+def _shapes(outline: Any, prefix: str) -> dict[str, tuple[int, ...]]:
+    """Those of a module's variables, as `mxjax.nnx.weights` would give them."""
+    return {
+        place.name: (*shape[:-2], *shape[:-3:-1]) if place.transposed else shape
+        for place, *_ in places(outline, prefix)
+        for shape in [place.variable.shape]
+    }

@@ -1,0 +1,201 @@
+"""Perplexity, and how far a model's predictions are from another's."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.quantizer import Quantizer
+from mxjax.models.decoder import Decoder, checked_tokens, predict
+from mxjax.models.layer import Layer, run
+from mxjax.models.loading import Streamed
+from mxjax.nnx.hooks import hook_of, hooked
+
+Model = Decoder | Streamed
+Progress = Callable[[Sequence[int]], Iterable[int]]
+
+BATCH = 1024  # Tokens that pass through a layer at once, unless a window is longer.
+LOGITS = 1 << 24  # The most that are held at once, for each model.
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """What `evaluate` found. Each `_error` is a standard error over windows; NaN for one window.
+
+    Attributes:
+        perplexity: The exponential of the mean loss.
+        kl: The divergence `KL(reference || model)` in nats per token. Like the next two, it is
+            `None` without a reference.
+        top1: The share of tokens at which both models rank the same token first.
+        loss_change: The mean loss less the reference's, in nats. Both read the same text, so its
+            error is far smaller than those of the two perplexities.
+        bits_per_weight: The mean over the layers' linear weights, with their scales.
+        tokens: How many were predicted: all but the first of each window.
+    """
+
+    perplexity: float
+    perplexity_error: float
+    bits_per_weight: float
+    tokens: int
+    kl: float | None = None
+    kl_error: float | None = None
+    top1: float | None = None
+    top1_error: float | None = None
+    loss_change: float | None = None
+    loss_change_error: float | None = None
+
+
+def evaluate(
+    model: Model,
+    tokens: ArrayLike,
+    *,
+    reference: Model | None = None,
+    progress: Progress = iter,
+) -> Score:
+    """Scores a model on windows of tokens. All of them pass one layer before the next is read.
+
+    Args:
+        model: From `load` or `stream`, or any other `Decoder`.
+        tokens: Integers `[windows, length]`, such as `read_tokens` gives.
+        reference: The model to compare with, usually the unquantised one.
+        progress: Wraps the sequence of a model's steps, as `tqdm` does.
+
+    Raises:
+        ValueError: If the tokens do not suit the models, or a recipe would let a token see later
+            ones through a shared scale.
+
+    Examples:
+        >>> config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 64}
+        >>> config |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+        >>> model = Decoder(config, rngs=nnx.Rngs(0))
+        >>> score = evaluate(model, [[1, 2, 3]], reference=model)
+        >>> score.tokens, score.kl, score.top1
+        (2, 0.0, 1.0)
+    """
+    if reference is not None:
+        check_comparable(model, reference)
+    base = None if reference is None else Pass.of(reference, tokens, progress)
+    return Pass.of(model, tokens, progress).score(base)
+
+
+def check_comparable(model: Model, reference: Model) -> None:
+    """Raises unless both predict the same tokens."""
+    ours, theirs = (m.architecture.vocabulary for m in (model, reference))
+    if ours != theirs:
+        raise ValueError(
+            f"The model has {ours:,} tokens and the reference {theirs:,}, so their predictions "
+            "cannot be compared. Use the model's own original as the reference."
+        )
+
+
+class Pass(NamedTuple):
+    """Windows of `tokens` that have passed all of a model's layers, to give the `residual`."""
+
+    tokens: np.ndarray
+    residual: np.ndarray
+    head: tuple[Any, Any]
+    bits_per_weight: float
+
+    @classmethod
+    def of(
+        cls, model: Model, tokens: Any, progress: Progress = iter, apply: Callable[..., Array] = run
+    ) -> "Pass":
+        """Holds one layer at a time, and the residual stream in the host's memory."""
+        tokens = np.asarray(checked_tokens(tokens, model.architecture))
+        windows, length = tokens.shape
+        if length < 2:
+            raise ValueError("A window of one token predicts nothing. Use a length of 2 or more.")
+        size = _even_share(windows, BATCH // length)
+        # Repeats fill the last batch, so that one shape is compiled.
+        padded = np.resize(tokens, (-(-windows // size), size, length))
+        batches = [np.asarray(model.embed(batch)) for batch in padded]
+        layer: Any = None
+        sizes = np.zeros(2)
+        for step in progress(range(len(model.layers) * len(batches))):
+            index, batch = divmod(step, len(batches))
+            if batch == 0:
+                layer = None  # Freed before the next is read.
+                layer = model.layers[index]
+                _check_causal(layer, f"layers.{index}")
+                sizes += _size(layer)
+            batches[batch] = np.asarray(apply(layer, batches[batch]))
+        _check_causal(model.head[1], "lm_head")
+        residual = np.concatenate(batches)[:windows]
+        return cls(tokens, residual, model.head, float(sizes[0] / sizes[1]))
+
+    def score(self, reference: "Pass | None" = None) -> Score:
+        """Alone, or against another model's pass over the same tokens."""
+        passes = [self] if reference is None else [self, reference]
+        targets, heads = self.tokens[:, 1:], [p.head for p in passes]
+        output = heads[0][1]
+        vocabulary = output.num_embeddings if isinstance(output, nnx.Embed) else output.out_features
+        size = _even_share(targets.size, min(LOGITS // vocabulary, BATCH))
+        parts = []
+        for start in range(0, targets.size, size):
+            at = np.divmod(np.arange(start, start + size) % targets.size, targets.shape[1])
+            parts.append(np.asarray(_measure(heads, [p.residual[at] for p in passes], targets[at])))
+        by_token = np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
+        with np.errstate(all="ignore"):  # A ruined model gets an infinite or NaN score.
+            (loss, error), *others = map(_mean_and_error, by_token.mean(-1, dtype=float))
+            perplexity = float(np.exp(loss))
+        rest = (figure for pair in others for figure in pair)
+        return Score(perplexity, perplexity * error, self.bits_per_weight, targets.size, *rest)
+
+
+def _even_share(count: int, most: int) -> int:
+    """The least size that covers `count` in as few parts as `most` would."""
+    return -(-count // -(-count // max(most, 1)))
+
+
+def _mean_and_error(windows: np.ndarray) -> tuple[float, float]:
+    error = windows.std() / math.sqrt(len(windows) - 1) if len(windows) > 1 else math.nan
+    return float(windows.mean()), float(error)
+
+
+@nnx.jit
+def _measure(heads: list[Any], residuals: list[Any], targets: Any) -> Array:
+    """Each token's loss; with a reference, also the KL, the agreement and the loss change."""
+    logs = [
+        jax.nn.log_softmax(predict(head, x).astype(jnp.float32))
+        for head, x in zip(heads, residuals, strict=True)
+    ]
+    loss, *base = (-jnp.take_along_axis(x, targets[:, None], -1)[:, 0] for x in logs)
+    if not base:
+        return loss[None]
+    q, p = logs
+    agree = (q.argmax(-1) == p.argmax(-1)).astype(jnp.float32)
+    return jnp.stack([loss, (jnp.exp(p) * (p - q)).sum(-1), agree, loss - base[0]])
+
+
+def _check_causal(module: nnx.Module, name: str) -> None:
+    for path, _, hook in hooked(module):
+        static = getattr(hook, "input_scale", None) is not None
+        if hook.recipe != hook.recipe.per_token() and not static:
+            raise ValueError(
+                f"The recipe of {f'{name}.{path}'.rstrip('.')!r} shares a scale between tokens, so "
+                "each would see later ones. Convert the model with recipe.per_token()."
+            )
+
+
+def _size(layer: Layer) -> tuple[float, int]:
+    """The bits that a layer's linear weights take, and how many they are."""
+    bits, count = 0.0, 0
+    for linear in (layer.linear(path) for group in layer.groups for path in group.paths):
+        kernel, hook = linear.kernel.get_value(), hook_of(linear)
+        quantizer = hook and hook.recipe.forward.rhs
+        if isinstance(kernel, MXArray):
+            bits += kernel.format.bits_per_value * kernel.size
+        elif isinstance(quantizer, Quantizer):
+            bits += quantizer.format.bits_per_value * kernel.size
+        else:
+            bits += (math.nan if quantizer else layer.architecture.float_bits) * kernel.size
+        count += kernel.size
+    return bits, count

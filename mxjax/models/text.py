@@ -1,0 +1,88 @@
+"""From a text file to windows of a model's tokens."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mxjax._src import sources
+from mxjax._src.files import PathLike
+
+TOKENIZER = "tokenizer.json"
+# The mark of UTF-32 starts with that of UTF-16, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: PathLike) -> str:
+    """A file's text, without any byte-order mark, and with every line ending as `\\n`."""
+    path = Path(os.path.expanduser(path))
+    with sources.reading(path):
+        data = path.read_bytes()
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.")
+    return re.sub("\r\n?", "\n", text)
+
+
+def tokenizer_of(source: PathLike, revision: str | None = None) -> Tokenizer:
+    """A model's tokenizer, set neither to pad nor to cut its result."""
+    source = os.fspath(source)
+    path = sources.locate(source, revision=revision, weights=False, names=[TOKENIZER])
+    if not (file := (path if path.is_dir() else path.parent) / TOKENIZER).is_file():
+        raise ValueError(f"{source!r} has no {TOKENIZER}. Copy it from the original model.")
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"{str(file)!r} is damaged ({error}). Download it again.") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def read_tokens(
+    source: PathLike,
+    text: PathLike,
+    *,
+    windows: int = 32,
+    length: int = 512,
+    revision: str | None = None,
+) -> np.ndarray:
+    """Tokenises a text once, with no special tokens added, and cuts it into consecutive windows.
+
+    Args:
+        source: A model's folder, or its name on the Hub. It must have a `tokenizer.json`.
+        text: A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Such a mark and the
+            kind of line ending make no difference.
+        windows: How many to take, from the start.
+        length: The number of tokens in each.
+        revision: A branch, tag or commit of a model on the Hub.
+
+    Returns:
+        int32 `[windows, length]`.
+
+    Raises:
+        ValueError: If a file cannot be read, or the text is too short.
+    """
+    if windows < 1 or length < 1:
+        raise ValueError(f"windows and length must be positive; got {windows} and {length}.")
+    prose = read_text(text)
+    [encoded] = tokenizer_of(source, revision).encode_batch_fast([prose], add_special_tokens=False)
+    if (count := len(encoded)) < windows * length:
+        fewer = f", or --windows {count // length}" if count >= length else " or a shorter --length"
+        raise ValueError(
+            f"{os.fspath(text)!r} is too short: it has {count:,} tokens, and {windows:,} windows "
+            f"of {length:,} need {windows * length:,}. Use a longer text{fewer}."
+        )
+    return np.array(encoded.ids[: windows * length], np.int32).reshape(windows, length)

@@ -1,0 +1,107 @@
+"""Our logits and scores against those of transformers, from the same folders."""
+
+import json
+
+import numpy as np
+import pytest
+
+from mxjax import models
+from mxjax.models.architecture import RUNNABLE
+from tests.support import quick_if
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from tests.checkpoint import tiny  # noqa: E402
+
+TOKENS = np.random.default_rng(0).integers(0, 128, (2, 24))
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+WINDOW = {"sliding_window": 5}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
+
+
+def rope(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, **more}}
+
+
+CASES = {
+    "llama": ("llama", HEADS),
+    "llama-tied": ("llama", {"tie_word_embeddings": True, "hidden_act": "relu"}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-linear": ("llama", rope("linear", factor=3.0)),
+    "llama-3": ("llama", rope("llama3", **STRETCH, low_freq_factor=1.0, high_freq_factor=4.0)),
+    "llama-yarn": ("llama", rope("yarn", **STRETCH, beta_fast=4.0)),
+    "llama-mscale": ("llama", rope("yarn", **STRETCH, mscale=2.0, mscale_all_dim=0.5)),
+    "mistral": ("mistral", HEADS | WINDOW),
+    "qwen2": ("qwen2", HEADS | QWEN_WINDOW),
+    "qwen3": ("qwen3", HEADS | WINDOW),
+    "qwen3-window": ("qwen3", QWEN_WINDOW | {"attention_bias": True}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 32}),
+    "gpt_neox": ("gpt_neox", {}),
+    "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "mixtral": ("mixtral", HEADS | WINDOW),
+    "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 32}),
+    "qwen3_moe-dense": ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3_moe-step": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 2, "use_sliding_window": True} | WINDOW,
+    ),
+    "gpt_oss": ("gpt_oss", HEADS | WINDOW | {"swiglu_limit": 1.0}),
+}
+
+
+def save(folder, kind, changes=(), dtype=torch.float32, **options):
+    """A tiny model whose every parameter is random, so that a bias or a norm cannot go missing."""
+    config = transformers.AutoConfig.for_model(kind, **tiny.MODELS["ForCausalLM"][kind] | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(name.endswith("weight") and parameter.ndim == 1, 0.15)
+    model.to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def their_logits(folder, tokens=TOKENS):
+    """compressed-tensors unpacks to bfloat16, so the cast comes after loading."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    with torch.no_grad():
+        model(torch.tensor(tokens[:1, :2]))
+        return model.float()(torch.tensor(tokens)).logits.numpy()
+
+
+def assert_same_logits(folder, tokens=TOKENS, tolerance=2e-5):
+    expected = their_logits(folder, tokens)
+    atol = tolerance * np.abs(expected).max()
+    np.testing.assert_allclose(models.load(folder)(tokens), expected, atol=atol, rtol=0)
+
+
+def test_every_family_that_runs_has_a_case():
+    assert set(RUNNABLE) <= set(CASES)
+
+
+@pytest.mark.parametrize("case", [quick_if(case in ("gpt2", "gpt_oss"), case) for case in CASES])
+def test_logits(case, tmp_path):
+    assert_same_logits(save(tmp_path, *CASES[case]))
+
+
+@pytest.mark.exhaustive
+def test_a_window_that_spans_blocks_of_queries(tmp_path):
+    folder = save(tmp_path, "gpt_oss", HEADS | {"sliding_window": 150})
+    assert_same_logits(folder, np.random.default_rng(0).integers(0, 128, (1, 300)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("original", [False, True])
+def test_experts_stacked_and_one_by_one(original, tmp_path):
+    assert_same_logits(save(tmp_path, *CASES["qwen3_moe"], save_original_format=original))
+
+
+@pytest.mark.parametrize("kind", RUNNABLE)
+def test_what_a_configuration_leaves_out_has_the_default_of_transformers(kind):
+    sizes = {"vocab_size": 8, "hidden_size": 1024, "num_attention_heads": 32}
+    sizes |= {"num_hidden_layers": 30, "intermediate_size": 4096, "max_position_embeddings": 1024}
+    whole = json.loads(transformers.AutoConfig.for_model(kind, **sizes).to_json_string())
+    assert models.Architecture.of(whole) == models.Architecture.of(sizes | {"model_type": kind})
