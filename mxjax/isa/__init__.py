@@ -4,10 +4,10 @@ Registers are uint32, with any leading axes for more lanes or waves. Instruction
 does, which includes overflowing to NaN. Each states its `evidence`.
 """
 
+from mxjax._src.quantize.tiling import Tiling
 from mxjax.isa import gfx950, gfx1250, seeds, shuffles
 from mxjax.isa.instruction import Instruction
 from mxjax.isa.layout import Layout, Layouts, Location, pack_scales
-from mxjax.isa.tiling import Tiling
 
 INSTRUCTIONS = tuple(
     value

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from mxjax._src.formats import ELEMENTS, Element
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.units.dither import AMD_ELEMENTS, Target
 from mxjax._src.units.model import Evidence
 
@@ -71,7 +72,7 @@ def element_named(owner: object, what: str, value: str | int) -> Element:
 
 def words(owner: object, name: str, x: ArrayLike, *tail: int) -> Array:
     """Registers as uint32, whose last axes must be `tail`. Python integers are accepted too."""
-    given = x if isinstance(x, Array) else np.asarray(x)
+    given = x if isinstance(x, Array) else np.asarray(from_torch(x))
     if given.dtype in (np.int64, np.uint64) and isinstance(given, np.ndarray):
         given = given if (given >> 32).any() else given.astype(np.uint32)
     if given.dtype not in (np.uint32, np.int32):
@@ -85,7 +86,8 @@ def words(owner: object, name: str, x: ArrayLike, *tail: int) -> Array:
 
 def floats(owner: object, name: str, x: ArrayLike, dtype: DTypeLike, *tail: int) -> Array:
     """Floats of exactly this type, whose last axes must be `tail`. Python numbers are float32."""
-    x = jnp.asarray(np.asarray(x, np.float32) if isinstance(x, int | float | list | tuple) else x)
+    x = np.asarray(x, np.float32) if isinstance(x, int | float | list | tuple) else from_torch(x)
+    x = jnp.asarray(x)
     if x.dtype != dtype:
         raise TypeError(
             f"{owner}: {name} must be {jnp.dtype(dtype)}; got {x.dtype}. Convert values with "

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from mxjax._src.choices import check_choice
 from mxjax._src.formats import packing
 from mxjax._src.quantize.array import checked_codes
+from mxjax._src.quantize.tiling import Tiling
 from mxjax.isa.instruction import floats, with_tail, words
-from mxjax.isa.tiling import Tiling
 
 
 class Location(NamedTuple):
@@ -141,7 +141,7 @@ def _from_registers(layout: Layout, registers: Array) -> Array:
     else:
         slots = packing.unpack(used, layout.bits, layout.first_slot + layout.slots)
         slots = slots[..., layout.first_slot :].astype(jnp.uint8)
-    return layout.tiling.unshuffle(slots.reshape(*batch, *layout.shape))
+    return layout.tiling.unshuffle(slots, (*batch, *layout.shape))
 
 
 class Layouts(NamedTuple):

@@ -13,13 +13,13 @@ from mxjax._src.formats import ELEMENTS, Format
 from mxjax._src.formats.floats import MAGNITUDE, SIGN, from_bits, to_bits
 from mxjax._src.matmul.ops import scaled_matmul
 from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.tiling import Tiling
 from mxjax._src.units.devices import MODELS
 from mxjax._src.units.dither import AMD_ELEMENTS
 from mxjax._src.units.model import Model
 from mxjax._src.xla.primitive import Primitive
 from mxjax.isa.instruction import Instruction, common_shape, named, selector
 from mxjax.isa.layout import Layout, Layouts
-from mxjax.isa.tiling import Tiling
 
 SCALE_FORMATS = {
     name: name for name in ("e8m0", "e5m3", "e4m3")

@@ -4,7 +4,8 @@ Each is a `Tiling` of a row-major byte matrix, with `shuffle` and `unshuffle`. C
 along K for scales, and bytes along K for weights.
 """
 
-from mxjax.isa.tiling import Tiling, tiles
+from mxjax._src.quantize.shuffles import SCALE_TILINGS, blocked
+from mxjax._src.quantize.tiling import Tiling, tiles
 
 __all__ = [
     "blocked",
@@ -21,19 +22,19 @@ __all__ = [
     "weight_bytes_32x16",
 ]
 
-gfx950_scale_16x16 = Tiling((2, 16), (2, 4), (0, 3, 5, 2, 4, 1))
+gfx950_scale_16x16 = SCALE_TILINGS["gfx950_scale_16x16"]
 """Lane `l` loads word `l` of a tile, for four MFMAs with selector `2 * (K step) + (row half)`."""
 
-gfx950_scale_32x32 = Tiling((32,), (4, 2), (0, 2, 4, 1, 3))
+gfx950_scale_32x32 = SCALE_TILINGS["gfx950_scale_32x32"]
 """Lane `l` loads word `l` of a tile, for four MFMAs whose selector is the K step."""
 
-gfx1250_scale_32x4 = tiles(32, 4)
+gfx1250_scale_32x4 = SCALE_TILINGS["gfx1250_scale_32x4"]
 """Lane `l` loads word `l`: a 32-row A, or two 16-row operands through selectors 0 and 1."""
 
-gfx1250_scale_32x8 = tiles(32, 8)
+gfx1250_scale_32x8 = SCALE_TILINGS["gfx1250_scale_32x8"]
 """The same for blocks of 16, which take two words a lane."""
 
-gfx1250_scale_16x4 = tiles(16, 4)
+gfx1250_scale_16x4 = SCALE_TILINGS["gfx1250_scale_16x4"]
 """The default of AITER's Triton GEMM."""
 
 weight_bytes_16x16 = tiles(16, 16)
@@ -43,12 +44,7 @@ weight_bytes_32x16 = tiles(32, 16)
 """Weights for gfx950's 32x32x64 instruction."""
 
 
-def blocked(columns: int) -> Tiling:
-    """Scale tiles of 128 rows. NVIDIA's have 4 columns; AITER's batched ones may have 8 or 16."""
-    return Tiling((4, 32), (columns,), (0, 3, 2, 1, 4))
-
-
-blocked_128x4 = blocked(4)
+blocked_128x4 = SCALE_TILINGS["blocked_128x4"]
 """NVIDIA's order for block scales, and Triton's on gfx1250."""
 
 

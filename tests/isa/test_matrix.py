@@ -177,7 +177,7 @@ def test_other_shuffles():
         32 * (i // 16) + 16 * up + i % 16 == shuffles.gate_up_gfx950(96).offsets((96, 1)).T
     ).all()
     assert (2 * i + up == shuffles.gate_up_gfx1250(96).offsets((96, 1)).T).all()
-    padded = shuffles.blocked_128x4.pad(np.zeros((2, 3, 5), np.uint8))
+    padded = shuffles.blocked_128x4.pad(np.zeros((2, 3, 5), np.uint8), 0x7F)
     assert padded.shape == (2, 128, 8) and np.sum(padded == 0x7F) == padded.size - 30
 
 

@@ -315,7 +315,7 @@ def test_memory_shuffles():
         offsets = np.add.outer(table["row_offset"], table["col_offset"]).astype(np.int32)
         in_order = np.arange(offsets.size, dtype=np.int32).reshape(table["shape"])
         assert_same_bits(getattr(shuffles, name).shuffle(offsets), in_order)
-        assert_same_bits(getattr(shuffles, name).unshuffle(in_order), offsets)
+        assert_same_bits(getattr(shuffles, name).unshuffle(in_order, offsets.shape), offsets)
 
 
 def test_element_packing():

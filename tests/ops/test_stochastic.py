@@ -1,12 +1,14 @@
 """Statistical tests. Every bound is five standard deviations."""
 
 import itertools
+from fractions import Fraction
 
 import jax
 import numpy as np
 import pytest
 
 import mxjax as mx
+from tests import reference
 from tests.support import MATMUL, assert_same_bits, normal
 
 SR = mx.Quantizer("mxfp4", rounding="stochastic")
@@ -106,3 +108,14 @@ def test_the_six_operands_are_independent():
     ]
     assert all(set(c.flat) == {-1, 1} for c in noise)
     assert all(is_fair(a * b) and is_fair(a * b.T) for a, b in itertools.combinations(noise, 2))
+
+
+def test_a_word_for_each_element():
+    x, rng = normal(37, 4), np.random.default_rng(0)
+    words = rng.integers(0, 2**32, x.shape, np.uint32)
+    q = mx.quantize(x, mx.Quantizer("mxfp4", rounding="stochastic"), 0, seeds=words)
+    scaled = x / np.repeat(q.scale_values, 32, 0)[:37]
+    for v, word, code in zip(scaled.flat, words.flat, np.asarray(q.codes).flat, strict=True):
+        dither = Fraction(int(word) >> 10, 2**22)
+        magnitude = reference.round_magnitude(Fraction(abs(float(v))), "e2m1", "stochastic", dither)
+        assert code == reference.signed_code(v < 0, magnitude, "e2m1")

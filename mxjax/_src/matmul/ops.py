@@ -17,6 +17,7 @@ from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.quantize.ops import FLOATS, dequantize_tangent, weighted
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.units.devices import Arithmetic, HardwareLike, as_arithmetic, as_model
 from mxjax._src.units.matmul import CPU_TILES, LARGE_TILES, certain_outputs, multiply
 from mxjax._src.units.model import Model
@@ -95,7 +96,7 @@ def checked_operands(
             "Tensor scales multiply the finished accumulator, so they would scale c too. "
             "Add c to the result instead."
         )
-    c = jnp.asarray(c, jnp.float32 if isinstance(c, int | float) else None)
+    c = jnp.asarray(from_torch(c), jnp.float32 if isinstance(c, int | float) else None)
     if c.dtype not in FLOATS:
         raise TypeError(f"c must be float32, or a narrower float; got {c.dtype}. Convert it.")
     fits = all(n in (1, m) for n, m in zip(c.shape[::-1], shape[::-1], strict=False))

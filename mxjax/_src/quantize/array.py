@@ -8,17 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from mxjax._src.formats import Element, Format, as_format, packing
-from mxjax._src.formats.element import E8M0, ML_DTYPES
+from mxjax._src.formats.element import E8M0
 from mxjax._src.formats.format import format_from_fields
 from mxjax._src.formats.scales import Scales, storage
+from mxjax._src.quantize import packed
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
+from mxjax._src.quantize.packed import Packed
+from mxjax._src.quantize.shuffles import as_shuffle
 from mxjax._src.quantize.slicing import sliced
+from mxjax._src.quantize.tiling import Tiling
+from mxjax._src.quantize.torch_tensors import from_torch, to_torch
 
 _STATIC = {"static": True}
 
@@ -26,7 +30,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MXArray:
-    """A quantised tensor. Make one with `quantize`, `from_codes` or `from_ml_dtypes`.
+    """A quantised tensor. Make one with `quantize`, or from its parts with a `from_` method.
 
     It is a pytree, and `vmap` and `scan` may add and remove leading axes.
 
@@ -101,6 +105,86 @@ class MXArray:
         codes = _view_as_codes("elements", elements, format.element)
         return cls.from_codes(codes, scales, format, axis, tensor_scale)
 
+    @classmethod
+    def from_packed(
+        cls,
+        data: ArrayLike,
+        scales: ArrayLike | None,
+        format: Format | str,
+        axis: int = -1,
+        tensor_scale: ArrayLike | None = None,
+        *,
+        shuffle: Tiling | str | None = None,
+        length: int | None = None,
+    ) -> "MXArray":
+        """The array that a kernel's bytes stand for. They may be NumPy's, JAX's or PyTorch's.
+
+        Args:
+            data: Elements packed along `axis`, lowest bits first: bytes, `float4_e2m1fn_x2`, the
+                format's FP8 type, or int32 words of bytes.
+            scales: Bytes, int32 words of them, or floats of the scale's own type.
+            format: A `Format` or its name.
+            axis: The axis along which blocks run.
+            tensor_scale: A multiplier, so the reciprocal of a "global scale". It may have shape
+                `(1,)`.
+            shuffle: The order of the scales: `"torchao"`, `"vllm"`, `"triton"`, `"aiter"`,
+                `"aiter_asm"`, or one of `mxjax.isa.shuffles`. They may then have any shape.
+            length: The number of elements along `axis`, if they do not fill the bytes.
+
+        Raises:
+            TypeError: If a type does not suit the format.
+            ValueError: If the shapes do not fit each other.
+
+        Examples:
+            >>> q = MXArray.from_packed(np.uint8([0x21, 0xF3]), np.uint8([127]), "mxfp4")
+            >>> print(q.codes, q.to_packed().data)
+            [ 1  2  3 15] [ 33 243]
+        """
+        format = as_format(format)
+        bits, raw = format.element.bits, packed.untyped("data", data, format.element)
+        axis = checked_axis(axis, raw.shape, format)
+        room = raw.shape[axis] * 8 // bits if bits < 8 else raw.shape[axis]
+        length = room if length is None else length
+        if not 0 <= length <= room:
+            raise ValueError(f"data holds {room} elements along axis {axis}; got length={length}.")
+        stored = jnp.asarray(raw if bits >= 8 else packed.to_words(raw, axis))
+        array = cls(stored, None, None, format, axis, length)
+        if length < room:
+            stored = _store_jitted(array.codes, bits, axis)
+        blocks, codes = Blocks(array.shape, format, axis), None
+        if scales is not None:
+            codes = jnp.asarray(packed.untyped("scales", scales, format.scale or E8M0))
+        if shuffle is not None:
+            codes = _unshuffled(codes, shuffle, blocks)
+        if tensor_scale is not None and np.size(tensor_scale := from_torch(tensor_scale)) == 1:
+            tensor_scale = np.reshape(tensor_scale, ())
+        array = cls(stored, codes, checked_tensor_scale(tensor_scale, blocks), format, axis, length)
+        array.check()
+        return array
+
+    def to_packed(self, shuffle: Tiling | str | None = None, *, torch: bool = False) -> Packed:
+        """`data`, `scales` and `tensor_scale` as a kernel takes them. It undoes `from_packed`.
+
+        Args:
+            shuffle: As for `from_packed`. The scales get that library's shape, padded with zeros.
+            torch: Whether to give PyTorch tensors, with FP4 as `float4_e2m1fn_x2`, and not JAX's.
+        """
+        self.check()
+        element, data, scales = self.format.element, self.data, self.scales
+        if element.bits < 8:
+            data = packed.to_bytes(data, self.axis, packed.byte_count(self.length, element.bits))
+        if shuffle is not None:
+            scales = as_shuffle(shuffle).store(jnp.moveaxis(_needed(scales), self.axis, -1))
+        parts = Packed(
+            packed.typed(data, element),
+            None if scales is None else packed.typed(scales, self.format.scale or E8M0),
+            None if self.tensor_scale is None else jnp.atleast_1d(self.tensor_scale),
+        )
+        if not torch:
+            return parts
+        pairs = "float4_e2m1fn_x2" if element.name == "e2m1" else None
+        return Packed(to_torch(parts.data, pairs), *jax.tree.map(to_torch, parts[1:]))
+
     def to_ml_dtypes(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The elements and the block scales, as NumPy arrays of their ml_dtypes types.
 
@@ -113,7 +197,7 @@ class MXArray:
 
     @property
     def codes(self) -> Array:
-        """One uint8 code per element."""
+        """One code per element: uint8, or uint16 or uint32 for the wide formats."""
         return _codes_jitted(self)
 
     @property
@@ -204,7 +288,9 @@ def load(array: MXArray, length: int) -> Array:
 
 
 _store_jitted = jax.jit(store, static_argnums=(1, 2))
-_codes_jitted = jax.jit(lambda array: load(array, array.length).astype(jnp.uint8))
+_codes_jitted = jax.jit(
+    lambda array: load(array, array.length).astype(storage(array.format.element))
+)
 
 
 def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Array | None:
@@ -216,16 +302,19 @@ def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Arra
             f"{blocks.format.name} has no tensor scale. Leave tensor_scale out, or use a format "
             "that has one, such as nvfp4."
         )
-    shape = np.shape(tensor_scale)
+    given = from_torch(tensor_scale)
+    shape = np.shape(given)
     stacks = [
         blocks.shape[:n] for n in range(len(blocks.shape) + min(blocks.axis, *blocks.axes, 0) + 1)
     ]
+    if shape == (1,) and shape not in (*stacks, blocks.rows_shape):
+        given, shape = np.reshape(given, ()), ()
     if shape not in stacks and (blocks.format.tiled or shape != blocks.rows_shape):
         rows = "" if blocks.format.tiled else f", or one per row with shape {blocks.rows_shape}"
         raise ValueError(f"tensor_scale must be a scalar{rows}; got shape {shape}.")
-    if isinstance(tensor_scale, jax.core.Tracer):
-        return tensor_scale.astype(jnp.float32)
-    values = np.asarray(tensor_scale, np.float32)
+    if isinstance(given, jax.core.Tracer):
+        return given.astype(jnp.float32)
+    values = np.asarray(given, np.float32)
     if not np.all((values > 0) & (values < np.inf)):
         raise ValueError(f"tensor_scale must be positive and finite; got {tensor_scale}.")
     return jnp.asarray(values)
@@ -236,8 +325,21 @@ def _scale_values(codes: Array, format: Format) -> Array:
     return Scales(format, codes.astype(jnp.int32)).block_value()
 
 
+def _needed(scales: Any) -> Array:
+    if scales is None:
+        raise ValueError("There are no block scales to shuffle. Leave shuffle out.")
+    return scales
+
+
+def _unshuffled(stored: Any, shuffle: Tiling | str, blocks: Blocks) -> Array:
+    """Kernels shuffle a matrix that has a row of blocks for each vector along the blocked axis."""
+    shape = list(blocks.scales_shape)
+    shape.append(shape.pop(blocks.axis))
+    return jnp.moveaxis(as_shuffle(shuffle).load(_needed(stored), tuple(shape)), -1, blocks.axis)
+
+
 def _scale_codes(scales: Any, scale: Element) -> Array:
-    dtype = storage(scale)
+    dtype, scales = storage(scale), from_torch(scales)
     if dtype.itemsize > 1 and getattr(scales, "dtype", None) == _ml_dtype(scale):
         scales = scales.view(dtype)
     return checked_codes("scales", scales, 8 * dtype.itemsize)
@@ -245,7 +347,7 @@ def _scale_codes(scales: Any, scale: Element) -> Array:
 
 def checked_codes(what: str, codes: Any, bits: int) -> Array:
     """A caller's codes as unsigned integers, once they are known to fit in `bits`."""
-    codes = codes if isinstance(codes, Array) else np.asarray(codes)
+    codes = codes if isinstance(codes, Array) else np.asarray(from_torch(codes))
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(
             f"{what} must be integer codes; got {codes.dtype}. Use MXArray.from_ml_dtypes for "
@@ -263,14 +365,13 @@ def checked_codes(what: str, codes: Any, bits: int) -> Array:
 
 
 def _ml_dtype(element: Element) -> np.dtype:
-    if element.name not in ML_DTYPES:
+    if (dtype := packed.ml_dtype(element)) is None:
         raise ValueError(f"ml_dtypes has no type for {element.name}. Use codes and from_codes.")
-    name = ML_DTYPES[element.name]
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
 
 
 def _view_as_codes(what: str, values: Any, element: Element) -> Any:
-    values = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
+    values = values if isinstance(values, jax.core.Tracer) else np.asarray(from_torch(values))
     if values.dtype != _ml_dtype(element):
         raise TypeError(f"This format's {what} are {_ml_dtype(element)}; got {values.dtype}.")
     if isinstance(values, np.ndarray) or element.bits >= 8:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxjax._src.formats.packing import join_axes
 from mxjax._src.quantize.blocks import Blocks
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.units.dither import ELEMENTS_PER_SEED, SEED_READING, Target, dither
 from mxjax._src.xla.primitive import varying_axes
 
@@ -21,13 +22,13 @@ GOLDEN = np.uint32(0x9E3779B9)
 
 
 class Seeds(NamedTuple):
-    """A caller's own seeds, one per conversion instruction, in place of a key."""
+    """A caller's own seeds, one per element or per conversion instruction, in place of a key."""
 
     words: Array
 
 
-def _seeds_shape(chip: Target, blocks: Blocks) -> tuple[int, ...]:
-    count = ELEMENTS_PER_SEED[chip][blocks.format.element.bits]
+def _seeds_shape(chip: Target | None, blocks: Blocks) -> tuple[int, ...]:
+    count = ELEMENTS_PER_SEED[chip][blocks.format.element.bits] if chip else 1
     shape = list(blocks.shape)
     shape[blocks.axis] = (shape[blocks.axis] + count - 1) // count
     return tuple(shape)
@@ -35,16 +36,12 @@ def _seeds_shape(chip: Target, blocks: Blocks) -> tuple[int, ...]:
 
 def checked_seeds(seeds: ArrayLike, chip: Target | None, blocks: Blocks) -> Seeds:
     """`seeds`, once they are known to suit the quantiser and the tensor."""
-    if chip is None:
-        raise ValueError(
-            "seeds are those of a chip's instructions. Pass key instead, or use "
-            "Quantizer(..., rounding='stochastic', hardware='gfx950')."
-        )
-    given = seeds if isinstance(seeds, Array) else np.asarray(seeds)
+    given = seeds if isinstance(seeds, Array) else np.asarray(from_torch(seeds))
     if (given.dtype, given.shape) != (np.uint32, shape := _seeds_shape(chip, blocks)):
+        taker = f"{chip} instruction" if chip else "element, unless the quantiser has hardware"
         raise ValueError(
-            f"seeds must be uint32 of shape {shape}, one for each {chip} "
-            f"instruction; got {given.dtype} of shape {given.shape}."
+            f"seeds must be uint32 of shape {shape}, one for each {taker}; got {given.dtype} of "
+            f"shape {given.shape}."
         )
     return Seeds(jnp.asarray(given))
 
@@ -91,7 +88,8 @@ def noise(
 ) -> Array:
     """The random bits for each element of `like`, the split view of a tensor of `dtype`."""
     if chip is None:
-        assert not isinstance(source, Seeds)
+        if isinstance(source, Seeds):
+            return blocks.split(source.words)
         return random_bits(source, like.shape)
     element, axis = blocks.format.element, blocks.axis
     seeds = (

@@ -18,6 +18,7 @@ from mxjax._src.quantize.noise import Seeds, checked_key, checked_seeds
 from mxjax._src.quantize.parts import decode, decode_on_cpu, encode
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.quantize.scaling import common_tensor_scale
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.xla.primitive import Primitive
 
 FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -43,8 +44,9 @@ def quantize(
         quantizer: A `Quantizer`, a `Format` or a format's name.
         axis: The axis along which blocks run: the one that a matmul will contract.
         key: A JAX random key, for a stochastic rounding or scale rule only.
-        seeds: In place of `key`, for a quantiser with `hardware`: uint32, one per instruction, so
-            shaped like `x` with the blocked axis divided by the elements that an instruction takes.
+        seeds: In place of `key`: a uint32 for each element, whose top bits are added below its
+            last kept bit. For a quantiser with `hardware`, one for each instruction, so shaped like
+            `x` with the blocked axis divided by the elements that an instruction takes.
         tensor_scale: A fixed tensor scale, or one per row, in place of the one computed from `x`.
         scales: Block scales as floats, shaped like `scale_values`, in place of the rule's. Each is
             rounded to the nearest of its type. One that is not positive and finite gives NaN.
@@ -105,7 +107,7 @@ def checked_floats(x: ArrayLike) -> Array:
     """`x` as an array that can be rounded once, from its own value."""
     if isinstance(x, MXArray):
         raise TypeError(f"{x} is quantised already. Call dequantize on it first.")
-    x = x if isinstance(x, Array) else jnp.asarray(x)
+    x = x if isinstance(x, Array) else jnp.asarray(from_torch(x))
     if x.dtype not in FLOATS:
         raise TypeError(
             f"mxjax quantises float32, bfloat16 and float16; got {x.dtype}. If rounding to "
@@ -135,6 +137,8 @@ def _checked(
         raise ValueError(
             "seeds take the place of key. Pass only one of them, and key if the rule needs it."
         )
+    if seeds is not None and quantizer.rounding != "stochastic":
+        raise ValueError(f"{quantizer!r} uses no seeds. Give it rounding='stochastic'.")
     blocks = Blocks(x.shape, quantizer.format, axis)
     source = (
         checked_key(key, quantizer.stochastic, x)
@@ -151,7 +155,7 @@ def _checked_scales(scales: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> 
         raise ValueError(
             f"{quantizer!r} has no block scales, or must choose them. Leave scales out."
         )
-    scales, shape = jnp.asarray(scales), blocks.scales_shape
+    scales, shape = jnp.asarray(from_torch(scales)), blocks.scales_shape
     if scales.dtype not in FLOATS and scales.dtype != jnp.float64:
         raise TypeError(
             f"scales must be floats, as scale_values are; got {scales.dtype}. For codes, use "

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
 from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.training.dot import Dot, dot_general
 from mxjax._src.training.recipe import Recipe
 
@@ -55,7 +56,9 @@ def einsum_through(
             "einsum takes a string and two operands or more, such as einsum('td,df->tf', x, w). "
             "With one operand there is no matmul to quantise: use jax.numpy.einsum."
         )
-    operands = tuple(x if hasattr(x, "shape") else jnp.asarray(x) for x in operands)
+    operands = tuple(
+        x if hasattr(x, "shape") else jnp.asarray(x) for x in map(from_torch, operands)
+    )
     inputs, output, _ = parse_einsum_input((subscripts, *operands))
     x, names = operands[0], inputs.split(",")
     for i, (name, operand) in enumerate(zip(names, operands, strict=True)):

@@ -1,0 +1,81 @@
+"""The orders and shapes in which libraries hand block scales to their kernels."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from mxjax._src.choices import check_choice
+from mxjax._src.quantize.tiling import Tiling, tiles
+
+
+def blocked(columns: int) -> Tiling:
+    """Scale tiles of 128 rows. NVIDIA's have 4 columns; AITER's batched ones may have 8 or 16."""
+    return Tiling((4, 32), (columns,), (0, 3, 2, 1, 4))
+
+
+SCALE_TILINGS = {
+    "blocked_128x4": blocked(4),
+    "gfx950_scale_16x16": Tiling((2, 16), (2, 4), (0, 3, 5, 2, 4, 1)),
+    "gfx950_scale_32x32": Tiling((32,), (4, 2), (0, 2, 4, 1, 3)),
+    "gfx1250_scale_32x4": tiles(32, 4),
+    "gfx1250_scale_32x8": tiles(32, 8),
+    "gfx1250_scale_16x4": tiles(16, 4),
+}
+
+
+class Shuffle(NamedTuple):
+    """How a library stores scales `[..., rows, blocks]`.
+
+    Attributes:
+        tiling: Their order.
+        shape: Maps the padded rows and blocks to the shape of one stored matrix.
+        rows: Rows are padded to a multiple of this, as well as to whole tiles.
+    """
+
+    tiling: Tiling
+    shape: Callable[[int, int], tuple[int, ...]] = lambda rows, blocks: (rows, blocks)
+    rows: int = 1
+
+    def padded(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of scales with their padding."""
+        if len(shape) < 2:
+            raise ValueError("Only the scales of matrices are shuffled. Leave shuffle out.")
+        sides = math.lcm(self.rows, self.tiling.tile[0]), self.tiling.tile[1]
+        return *shape[:-2], *(n + -n % side for n, side in zip(shape[-2:], sides, strict=True))
+
+    def store(self, scales: Array) -> Array:
+        """Scale codes, padded with zeros, in the library's order and shape."""
+        *stack, rows, blocks = self.padded(scales.shape)
+        tall = tiles(rows or 1, 1).pad(scales)
+        return self.tiling.shuffle(self.tiling.pad(tall)).reshape(*stack, *self.shape(rows, blocks))
+
+    def load(self, stored: Array, shape: tuple[int, ...]) -> Array:
+        """Undoes `store`, for scales of `shape`. Only the size of `stored` matters."""
+        padded = self.padded(shape)
+        if stored.size != math.prod(padded):
+            raise ValueError(
+                f"These elements have scales of shape {shape}, which this shuffle pads to "
+                f"{padded}, or {math.prod(padded)} entries; got {stored.size}, of shape "
+                f"{stored.shape}. Check the format and the shuffle."
+            )
+        return self.tiling.unshuffle(stored, padded)[..., : shape[-2], : shape[-1]]
+
+
+_NVIDIA, _AMD = SCALE_TILINGS["blocked_128x4"], SCALE_TILINGS["gfx950_scale_16x16"]
+SHUFFLES = {
+    "torchao": Shuffle(_NVIDIA, lambda rows, blocks: (rows * blocks,)),
+    "vllm": Shuffle(_NVIDIA),
+    "triton": Shuffle(_NVIDIA, lambda rows, blocks: (1, rows // 128, blocks // 4, 2, 256)),
+    "aiter": Shuffle(_AMD, lambda rows, blocks: (rows // 32, 32 * blocks)),
+    "aiter_asm": Shuffle(_AMD, rows=256),
+}
+
+
+def as_shuffle(shuffle: Tiling | str) -> Shuffle:
+    """Looks a library up by name. A plain order keeps the shape of the padded matrix."""
+    if isinstance(shuffle, Tiling):
+        return Shuffle(shuffle)
+    check_choice("shuffle", shuffle, SHUFFLES)
+    return SHUFFLES[shuffle]
