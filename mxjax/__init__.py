@@ -12,6 +12,7 @@ from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.dot import dot_general
 from mxjax._src.training.einsum import einsum
 from mxjax._src.training.hadamard import Hadamard
+from mxjax._src.training.ragged import ragged_dot
 from mxjax._src.training.recipe import Matmul, Recipe
 from mxjax._src.training.transform import transform
 
@@ -31,6 +32,7 @@ __all__ = [
     "fake_quantize",
     "hardware",
     "quantize",
+    "ragged_dot",
     "recipes",
     "scaled_matmul",
     "stages",

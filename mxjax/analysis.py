@@ -29,7 +29,8 @@ from mxjax._src.measures.tensors import (
 )
 from mxjax._src.measures.units import dot_stages, hardware_errors
 from mxjax._src.table import Table, column
-from mxjax._src.training.dot import as_matrices, linear, transformed
+from mxjax._src.training.dot import as_matrices
+from mxjax._src.training.linear import DGRAD, FORWARD, Call, linear, transformed
 from mxjax._src.training.recipe import Recipe
 from mxjax.nnx.hooks import Hook, converted, hook_name
 from mxjax.nnx.sharing import succeed
@@ -168,7 +169,7 @@ def _measure(
         w, shared = (
             (weights.x, weights.tensor_scale) if isinstance(weights, Operand) else (weights, None)
         )
-        rotated = transformed(forward, (x, w), (-1, -2), key, 0)
+        rotated = transformed(forward, (x, w), FORWARD, key)
         named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
         for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):
             if quantizer is not None:
@@ -176,12 +177,12 @@ def _measure(
                 errors[name] += value_error(tensor, quantizer, axis, key, scale)
         exact = np.asarray(x, float) @ np.asarray(w, float)
         if forward.lhs or forward.rhs:
-            y = linear(jnp.asarray(x), jax.tree.map(jnp.asarray, weights), key, recipe)
+            y = linear(jnp.asarray(x), jax.tree.map(jnp.asarray, weights), Call(key), recipe)
             noise = np.asarray(y, float) - exact
             errors["outputs"] += QuantizationError(signal=_energy(exact), noise=_energy(noise))
     for dy in gradients:
         if recipe.dgrad.lhs is not None:
-            [dy] = transformed(recipe.dgrad, (dy,), (-1,), key, 3)
+            [dy] = transformed(recipe.dgrad, (dy,), DGRAD, key)
             errors["gradient"] += value_error(dy, recipe.dgrad.lhs, -1, key)
     return errors
 

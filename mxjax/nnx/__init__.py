@@ -1,6 +1,7 @@
 """Flax NNX layers whose matmuls follow a recipe, and the conversion of existing models."""
 
 from mxjax.nnx.freezing import Packed, freeze, thaw
+from mxjax.nnx.hooks import InputScale, StackIndex
 from mxjax.nnx.layers import Conv, Einsum, Linear, LinearGeneral, MultiHeadAttention
 from mxjax.nnx.surgery import Report, convert, revert
 from mxjax.nnx.weights import load_weights, weights
@@ -8,11 +9,13 @@ from mxjax.nnx.weights import load_weights, weights
 __all__ = [
     "Conv",
     "Einsum",
+    "InputScale",
     "Linear",
     "LinearGeneral",
     "MultiHeadAttention",
     "Packed",
     "Report",
+    "StackIndex",
     "convert",
     "freeze",
     "load_weights",

@@ -10,9 +10,11 @@ from jax import Array, lax
 
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.ops import checked_floats
 from mxjax._src.training.conv import conv_through, grouped
-from mxjax._src.training.dot import Axes, Dot, dot_general
+from mxjax._src.training.dot import Axes, Dot, layer_dot
 from mxjax._src.training.einsum import einsum_through, shared_names
+from mxjax._src.training.observer import Observer, Watch
 from mxjax._src.training.recipe import Recipe
 from mxjax._src.training.transform import attend
 from mxjax.nnx.streams import draw
@@ -120,10 +122,27 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
     return shape[: len(shape) - len(kind.shape(layer))]
 
 
+class InputScale(nnx.Variable[Array]):
+    """The static tensor scale of a layer's activations. It is not a `Param`."""
+
+
+class StackIndex(nnx.Variable[Array]):
+    """Each layer's place in a stack, which a scan or a vmap hands to that layer."""
+
+
+def stack_indices(stack: tuple[int, ...]) -> StackIndex | None:
+    """`[*stack, len(stack)]`, if there is a stack."""
+    return StackIndex(jnp.moveaxis(jnp.indices(stack), 0, -1)) if stack else None
+
+
 class Hook(nnx.Module):
     """Stands in for a layer's `plain` function. It owns a stochastic recipe's random stream.
 
-    If its weights share a tensor scale, `share` gives that scale from the hook and the weights.
+    Attributes:
+        share: If its weights share a tensor scale, gives that scale from the hook and the weights.
+        input_scale: In place of the tensor scale that the activations would get.
+        watcher: An observer, and the path by which it knows the layer.
+        index: If the layer must know its place in a stack.
     """
 
     def __init__(
@@ -131,6 +150,9 @@ class Hook(nnx.Module):
     ) -> None:
         self.plain, self.through, self.recipe, self.rounding = plain, through, recipe, rounding
         self.share: Callable[..., Array] | None = None
+        self.input_scale: InputScale | None = nnx.data(None)
+        self.watcher: tuple[Observer, str] | None = nnx.static(None)
+        self.index: StackIndex | None = nnx.data(None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         key = None
@@ -141,16 +163,31 @@ class Hook(nnx.Module):
 
     def apply(self, rounding_key: Array | None, /, *args: Any, **kwargs: Any) -> Array:
         """The call, with a given key."""
-        if self.recipe == Recipe():
+        if self.recipe == Recipe() and self.watcher is None:
             return self.unquantised(*args, **kwargs)
         if self.through is None:
             return attend(self.plain, self.recipe, rounding_key, *args, **kwargs)
 
         def dot(x: Any, w: Any, *rest: Any, **options: Any) -> Array:
-            w = self.scaled(w)
-            return dot_general(x, w, *rest, **options, recipe=self.recipe, key=rounding_key)
+            if self.input_scale is not None:
+                x = Operand(checked_floats(x), self.input_scale[...])
+            multiply = layer_dot(self.recipe, rounding_key, self.watch())
+            return multiply(x, self.scaled(w), *rest, **options)
 
         return self.through(dot, *args, **kwargs)
+
+    def place(self) -> tuple[Array, ...]:
+        """The layer's place in its stack, if it has an `index`."""
+        if self.index is not None and self.index.ndim > 1:
+            raise ValueError(
+                "A stacked layer was called without its own place in the stack. Scan or map over "
+                "all of the layers' state: nnx.StateAxes({..., mxjax.nnx.StackIndex: 0})."
+            )
+        return () if self.index is None else tuple(self.index[...])
+
+    def watch(self) -> Watch | None:
+        """What a matmul reports to."""
+        return None if self.watcher is None else Watch(self.place(), *self.watcher)
 
     def scaled(self, weights: Any) -> Any:
         """The weights, with the tensor scale of their group if they have one and are floats."""

@@ -18,7 +18,7 @@ from mxjax._src.training.custom import apply_transform
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.recipe import Matmul
 from mxjax.nnx.freezing import layout_of
-from mxjax.nnx.hooks import hook_of, modules
+from mxjax.nnx.hooks import StackIndex, hook_of, modules
 from mxjax.nnx.paths import walk
 
 BASIS = re.compile(r"(_hadamard\d+(_unsigned|_signs[0-9a-f]+)?|_basis[0-9a-f]{16})$")
@@ -91,7 +91,7 @@ def places(
         (path, holder, x)
         for path, holder, x in walk(model)
         if isinstance(x, nnx.Variable)
-        and not isinstance(x, nnx.RngState)
+        and not isinstance(x, nnx.RngState | StackIndex)
         and x.get_value() is not None
     ]
 

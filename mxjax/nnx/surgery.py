@@ -182,7 +182,14 @@ def _hook(path: str, layer: Any, recipe: Recipe, key: Callable[[], Array]) -> Ho
             raise _frozen(path)
     if recipe.stochastic and stream is None:
         stream = new_stream(key(), stack_shape(layer))
-    return Hook(plain, kind and kind.through, recipe, stream)
+    hook = Hook(plain, kind and kind.through, recipe, stream)
+    if old is not None and _activations(old.recipe) == _activations(recipe):
+        hook.input_scale = old.input_scale
+    return hook
+
+
+def _activations(recipe: Recipe) -> tuple[Any, Any]:
+    return recipe.per_token().forward.lhs, recipe.forward.transform
 
 
 def _frozen(path: str) -> ValueError:

@@ -28,6 +28,12 @@ def _fits_bfloat16(x: Operand) -> bool:
     return element.mantissa_bits + 1 + scale_bits <= 8
 
 
+def decoded(x: Operand, *, cpu: bool) -> Operand:
+    """`x` without its tensor scale, as the floats that `matmul` would make of it at each call."""
+    short = (not cpu or cpu_multiplies_bfloat16()) and _fits_bfloat16(x)
+    return Operand((codes.cut_to_bfloat16 if short else floats.from_bits)(x.bits()), axis=x.axis)
+
+
 def matmul(left: Operand, right: Operand, c: Array | None, *, bfloat16: bool) -> Array:
     """Leaves tensor scales out. With `bfloat16`, operands that fit go through that type."""
     short = bfloat16 and _fits_bfloat16(left) and _fits_bfloat16(right)

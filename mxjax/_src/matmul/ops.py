@@ -121,13 +121,20 @@ def along(x: MXArray, axis: int) -> MXArray:
 
 
 def _product(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu: bool) -> Array:
-    if hardware is None:
-        total = backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
-    else:
-        unit = units.unit_for(hardware, a, b) if isinstance(hardware, Model) else None
-        steps = functools.partial(multiply, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
-        total = floats.from_bits(units.run(steps, a, b, c, unit is None or unit.signed_scales))
+    return rescaled(accumulated(a, b, c, hardware, cpu), a, b, hardware)
 
+
+def accumulated(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu: bool) -> Array:
+    """The finished accumulator, for the inside of a primitive."""
+    if hardware is None:
+        return backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
+    unit = units.unit_for(hardware, a, b) if isinstance(hardware, Model) else None
+    steps = functools.partial(multiply, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
+    return floats.from_bits(units.run(steps, a, b, c, unit is None or unit.signed_scales))
+
+
+def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Array:
+    """An accumulator times its operands' tensor scales."""
     scales = []
     for x, transposed in ((a, a.axis == -2), (b, b.axis == -1)):
         if (scale := x.multiplier()) is not None:

@@ -20,20 +20,20 @@ from mxjax._src.quantize.array import store
 from mxjax._src.quantize.ops import quantize
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.custom import OwnQuantizer
-from mxjax._src.training.dot import linear, operand
+from mxjax._src.training.linear import Call, linear, operand
 from mxjax._src.training.recipe import Matmul, Recipe, per_vector
 from mxjax._src.units.model import Model
 
 
-def scores(queries: Array, keys: Array, key: Array | None, recipe: Recipe) -> Array:
+def scores(queries: Array, keys: Array, call: Call, recipe: Recipe) -> Array:
     """`queries @ keys`. Its blocks run within a token, so only tiles and tensor scales must go."""
     forward = recipe.per_token().forward
     forward = dataclasses.replace(forward, rhs=per_vector(forward.rhs, -2))
-    return linear(queries, keys, key, dataclasses.replace(recipe, forward=forward))
+    return linear(queries, keys, call, dataclasses.replace(recipe, forward=forward))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def mix(weights: Array, values: Array, key: Array | None, recipe: Recipe) -> Array:
+def mix(weights: Array, values: Array, call: Call, recipe: Recipe) -> Array:
     """`weights @ values`, whose blocks would run across tokens.
 
     Each token's values get one power-of-two scale instead, which moves into that token's weights.
@@ -42,7 +42,7 @@ def mix(weights: Array, values: Array, key: Array | None, recipe: Recipe) -> Arr
     on each token's values.
     """
     lhs, rhs, hardware = recipe.per_token().forward.lhs, recipe.forward.rhs, recipe.forward.hardware
-    weights, values = weights.astype(jnp.float32), values.astype(jnp.float32)
+    weights, values, key = weights.astype(jnp.float32), values.astype(jnp.float32), call.key
     if isinstance(lhs, Quantizer):
         lhs = dataclasses.replace(lhs, scale_rule=lhs.rule.without_transform)
     if isinstance(rhs, OwnQuantizer):
@@ -80,9 +80,9 @@ def _keeping_zeros(left: Operand, weights: Array) -> Operand:
 
 
 def _mix_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Array, Array, None]:
-    *operands, key = residuals
+    *operands, call = residuals
     backward = functools.partial(
-        linear, key=key, recipe=Recipe(Matmul(), recipe.dgrad, recipe.wgrad)
+        linear, call=call, recipe=Recipe(Matmul(), recipe.dgrad, recipe.wgrad)
     )
     weights, values = jax.vjp(backward, *operands)[1](dy)
     return weights, values, None

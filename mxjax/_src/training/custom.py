@@ -21,10 +21,12 @@ class OwnQuantizer:
     Attributes:
         function: Gives an `MXArray` or floats, of the shape of `x`.
         per_vector: Whether it is called on each vector alone, so that none can affect another.
+        per_matrix: Whether it is called on each matrix of a stack alone.
     """
 
     function: Callable[[Array, int, Array | None], Any]
     per_vector: bool = False
+    per_matrix: bool = False
 
     @property
     def stochastic(self) -> bool:
@@ -32,6 +34,10 @@ class OwnQuantizer:
         return bool(getattr(self.function, "stochastic", None) or _uses_key(self.function))
 
     def __call__(self, x: Array, axis: int, key: Array | None) -> Array | MXArray:
+        if self.per_matrix:
+            each = dataclasses.replace(self, per_matrix=False)
+            keys = None if key is None else jax.random.split(key, len(x))
+            return jax.vmap(lambda x, key: each(x, axis, key))(x, keys)
         if not self.per_vector:
             return self._checked(x, axis, key)
         vectors = x if axis == -1 else x.mT

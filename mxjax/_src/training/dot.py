@@ -12,20 +12,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mxjax._src.matmul.operand import Operand
-from mxjax._src.matmul.ops import along, matmul
+from mxjax._src.matmul.ops import along
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import Blocks, align_leading
-from mxjax._src.quantize.noise import checked_key, key_words, subkey, typed_key
-from mxjax._src.quantize.ops import checked_floats, dequantize, weighted
-from mxjax._src.training.custom import OwnQuantizer, apply_transform
-from mxjax._src.training.recipe import Matmul, Recipe, Side, checked_recipe
+from mxjax._src.quantize.noise import checked_key, key_words
+from mxjax._src.quantize.ops import checked_floats
+from mxjax._src.training.linear import FORWARD, Call, linear, operand, transformed
+from mxjax._src.training.observer import Watch
+from mxjax._src.training.recipe import Matmul, Recipe, checked_recipe
 from mxjax._src.xla.primitive import vary_together
 from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
 _STATIC = {"static": True}
 
 Axes = tuple[int, ...]
-Tensor = Array | MXArray
 Dot = Callable[..., Array]  # Takes the arguments of `jax.lax.dot_general`.
 
 
@@ -52,7 +52,7 @@ def freeze(
     w: Array, contracted: Axes, batch: Axes, forward: Matmul, tensor_scale: Array | None = None
 ) -> MXArray:
     """Weights as the forward matmul quantises them, for `Frozen.matrices`."""
-    [w] = transformed(forward, [as_matrices(w, contracted, batch, -2)], (-2,), None, 0)
+    _, w = transformed(forward, (None, as_matrices(w, contracted, batch, -2)), FORWARD, None)
     weights = operand(Operand(w, tensor_scale), forward.rhs, -2, None, 0)
     if weights.format is None:
         raise ValueError(
@@ -93,54 +93,88 @@ def dot_general(
         >>> print(dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipes.ocp("mxfp4")))
         [[64. 64.]]
     """
-    del precision
-    y = contract(linear, lhs, rhs, dimension_numbers, preferred_element_type, recipe, key)
-    return y if out_sharding is None else jax.reshard(y, out_sharding)
+    dot = layer_dot(recipe, key)
+    return dot(lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding)
+
+
+def layer_dot(recipe: Recipe, key: Array | None, watch: Watch | None = None) -> Dot:
+    """`dot_general` for one call of a layer."""
+
+    def dot(
+        lhs: Any,
+        rhs: Any,
+        dimension_numbers: lax.DotDimensionNumbers,
+        precision: lax.PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
+        out_sharding: Any = None,
+    ) -> Array:
+        refuse_untransformed(recipe, lhs, rhs)
+        dtype = preferred_element_type
+        y = contract(linear, lhs, rhs, dimension_numbers, dtype, recipe, key, watch)
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+    return dot
+
+
+def refuse_untransformed(recipe: Recipe, *operands: Any) -> None:
+    """Raises if a caller's packed operand cannot be in the basis that `recipe` multiplies in."""
+    if checked_recipe(recipe).forward.transform and MXArray in map(type, operands):
+        raise ValueError(
+            "This recipe transforms its forward operands before it quantises them, so it cannot "
+            "take an MXArray. Pass floats, or pack a model with mxjax.nnx.freeze."
+        )
+
+
+def checked_call(
+    lhs: Any, rhs: Any, recipe: Recipe, key: Array | None, watch: Watch | None
+) -> tuple[Any, Any, Call]:
+    """Both operands as floats or as they were packed, and the rest of the call."""
+    x, w = (
+        t if isinstance(t, MXArray | Frozen | Operand) else checked_floats(t) for t in (lhs, rhs)
+    )
+    key = checked_key(key, recipe.stochastic, (x, w))
+    return x, w, Call(None if key is None else key_words(key), watch=watch)
+
+
+def result_type(x: Any, w: Any) -> DTypeLike:
+    """That of the unpacked operands, if they agree."""
+    dtypes = {t.dtype for t in (x, w) if not isinstance(t, MXArray)}
+    return dtypes.pop() if len(dtypes) == 1 else jnp.float32
 
 
 def contract(
-    product: Callable[[Any, Any, Array | None, Recipe], Array],
-    lhs: ArrayLike | MXArray,
+    product: Callable[[Any, Any, Call, Recipe], Array],
+    lhs: ArrayLike | MXArray | Operand,
     rhs: ArrayLike | MXArray | Frozen | Operand,
     dimension_numbers: lax.DotDimensionNumbers,
     dtype: DTypeLike | None,
     recipe: Recipe,
     key: Array | None,
+    watch: Watch | None = None,
 ) -> Array:
     """A `dot_general` from a `product` of matrices `[..., M, K]` and `[..., K, N]`."""
-    x, w = (
-        t if isinstance(t, MXArray | Frozen | Operand) else checked_floats(t) for t in (lhs, rhs)
-    )
-    if checked_recipe(recipe).forward.transform and MXArray in (type(x), type(w)):
-        raise ValueError(
-            "This recipe transforms its forward operands before it quantises them, so it cannot "
-            "take an MXArray. Pass floats, or pack a model with mxjax.nnx.freeze."
-        )
-    key = checked_key(key, recipe.stochastic, (x, w))
+    x, w, call = checked_call(lhs, rhs, recipe, key, watch)
     contracted, batch = (tuple(map(tuple, pair)) for pair in dimension_numbers)
-    y = _contract(x, w, None if key is None else key_words(key), product, contracted, batch, recipe)
-    if dtype is None:
-        dtypes = {t.dtype for t in (x, w) if not isinstance(t, MXArray)}
-        dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
-    return y.astype(dtype)
+    y = _contract(x, w, call, product, contracted, batch, recipe)
+    return y.astype(result_type(x, w) if dtype is None else dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
 def _contract(
-    x: Any, w: Any, key: Array | None, product: Any, contracted: Any, batch: Any, recipe: Recipe
+    x: Any, w: Any, call: Call, product: Any, contracted: Any, batch: Any, recipe: Recipe
 ) -> Array:
     # JAX checks the dimension numbers, and knows the result's shape.
     stand_ins = (jax.ShapeDtypeStruct(t.shape, jnp.float32) for t in (x, w))
     dot = functools.partial(lax.dot_general, dimension_numbers=(contracted, batch))
     shape = jax.eval_shape(dot, *stand_ins).shape
 
-    def run(x: Any, w: Any, key: Array | None) -> Array:
+    def run(x: Any, w: Any, call: Call) -> Array:
         x = as_matrices(x, contracted[0], batch[0], -1)
         w = as_matrices(w, contracted[1], batch[1], -2)
-        return product(*vary_together((x, w, key)), recipe).reshape(shape)
+        return product(*vary_together((x, w, call)), recipe).reshape(shape)
 
     spec = product_spec((x, w), (_spec(x), _spec(w)), contracted, batch)
-    return sharded(run, spec)(x, w, key)
+    return sharded(run, spec)(x, w, call)
 
 
 def _spec(x: Any) -> tuple[Any, ...]:
@@ -188,118 +222,3 @@ def as_matrices(x: Any, contracted: Axes, batch: Axes, axis: int) -> Any:
     data, scales = jax.tree.map(arrange, (x.data, x.scales))
     format = x.format if x.axis == axis else x.format.mT
     return MXArray(data, scales, scale, format, axis, math.prod(x.shape[i] for i in contracted))
-
-
-def linear(x: Tensor, w: Tensor | Operand, key: Array | None, recipe: Recipe) -> Array:
-    """The product of matrices under `recipe`. A packed operand is taken to be transformed."""
-    return _linear(*transformed(recipe.forward, (x, w), (-1, -2), key, 0), key, recipe)
-
-
-def transformed(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Any]:
-    """Both operands, transformed. From `first` on, its subkeys are for lhs, rhs and signs."""
-    if (transform := config.transform) is None:
-        return list(tensors)
-    key = typed_key(subkey(key, first + 2)) if transform.stochastic else None
-    return [
-        x if isinstance(x, MXArray) else apply_transform(transform, x, axis, key)
-        for x, axis in zip(tensors, axes, strict=True)
-    ]
-
-
-def operand(x: Tensor | Operand, quantizer: Side, axis: int, key: Any, index: int) -> Operand:
-    """`x` as one side of a matmul, which takes the subkey `index`."""
-    given = x if isinstance(x, Operand) else Operand(x)
-    if given.packed or quantizer is None:
-        return Operand(given.x, axis=axis)
-    key = subkey(key, index) if quantizer.stochastic else None
-    if isinstance(quantizer, OwnQuantizer):
-        key = None if key is None else typed_key(key)
-        return Operand(quantizer(_first_order_only(given.x), axis, key), axis=axis)
-    return Operand(given.x, given.tensor_scale, key, quantizer, axis)
-
-
-def _operands(config: Matmul, tensors: Any, axes: Axes, key: Any, first: int) -> list[Operand]:
-    return list(
-        map(operand, tensors, (config.lhs, config.rhs), axes, (key, key), (first, first + 1))
-    )
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _linear(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> Array:
-    a, b = _operands(recipe.forward, (x, w), (-1, -2), key, 0)
-    return matmul(a, b, hardware=recipe.forward.hardware)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Saved:
-    """What the backward pass needs of a forward operand."""
-
-    source: Tensor
-    factor: Array | None
-    tensor_scale: Array | None  # If it was given.
-    dtype: Any = dataclasses.field(metadata=_STATIC)  # None for a frozen operand.
-
-    def floats(self) -> Array:
-        return dequantize(self.source) if isinstance(self.source, MXArray) else self.source
-
-    def for_dgrad(self, recipe: Recipe) -> Array | Operand:
-        """Weights that dgrad quantises as the forward matmul did keep their given tensor scale."""
-        again = (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
-        if again and self.tensor_scale is not None:
-            return Operand(self.floats(), self.tensor_scale)
-        return self.floats()
-
-    def cotangent(self, product: Array) -> Array | Operand:
-        dx = weighted(product, self.factor).astype(self.dtype)
-        return dx if self.tensor_scale is None else Operand(dx, jnp.zeros_like(self.tensor_scale))
-
-
-@jax.custom_jvp
-def _first_order_only(x: Array) -> Array:
-    return x
-
-
-@_first_order_only.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "With backward_from='forward', or a whole quantiser of your own, the operands carry no "
-        "second derivative. Use backward_from='original' and a Quantizer, or fake_quantize and a "
-        "plain matmul."
-    )
-
-
-def _save(given: Tensor | Operand, used: Operand, recipe: Recipe) -> tuple[Operand, _Saved]:
-    x, scale = (given.x, given.tensor_scale) if isinstance(given, Operand) else (given, None)
-    if isinstance(x, MXArray):
-        return used, _Saved(x, None, None, None)
-    factor, requantised = used.derivative(), recipe.backward_from == "forward"
-    if requantised and used.quantizer is not None:
-        used = dataclasses.replace(used, x=_first_order_only(x)).pack()
-    return used, _Saved(used.x if requantised else x, factor, scale, x.dtype)
-
-
-def _linear_forward(x: Tensor, w: Tensor, key: Array | None, recipe: Recipe) -> tuple[Array, Any]:
-    operands = _operands(recipe.forward, (x, w), (-1, -2), key, 0)
-    (a, saved_x), (b, saved_w) = map(_save, (x, w), operands, (recipe, recipe))
-    return matmul(a, b, hardware=recipe.forward.hardware), (saved_x, saved_w, key)
-
-
-def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
-    # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
-    (x, w, key), dy = lax.optimization_barrier((residuals, dy))
-
-    def product(config: Matmul, tensors: tuple[Array, Any], axis: int, first: int) -> Array:
-        rotated = transformed(config, tensors, (axis, axis), key, first)
-        a, b = _operands(config, rotated, (axis, axis), key, first)
-        return matmul(a, b, hardware=config.hardware)
-
-    dx = dw = None
-    if x.dtype is not None:
-        dx = x.cotangent(product(recipe.dgrad, (dy, w.for_dgrad(recipe)), -1, 3))
-    if w.dtype is not None:
-        dw = w.cotangent(product(recipe.wgrad, (x.floats(), dy), -2, 6))
-    return dx, dw, None
-
-
-_linear.defvjp(_linear_forward, _linear_backward)

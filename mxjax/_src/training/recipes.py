@@ -34,9 +34,11 @@ def qat(
 ) -> Recipe:
     """Quantisation-aware training: the forward pass as deployed, and an unquantised backward pass.
 
-    The gradients are those of `fake_quantize(x) @ fake_quantize(w)`.
+    The gradients are those of `fake_quantize(x) @ fake_quantize(w)`. No token can change another's
+    output: activations have a static tensor scale if given one, and otherwise one for each token.
     """
-    return Recipe(forward=Matmul(activations, weights), backward_from="forward", hardware=hardware)
+    forward = Matmul(activations, weights)
+    return Recipe(forward, backward_from="forward", hardware=hardware).per_token()
 
 
 def nvfp4(*, hardware: HardwareLike = None) -> Recipe:

@@ -16,7 +16,8 @@ from jax.sharding import PartitionSpec
 from mxjax._src.quantize.noise import checked_key
 from mxjax._src.training import attention as attention_products
 from mxjax._src.training.conv import conv_through
-from mxjax._src.training.dot import contract, dot_general, linear
+from mxjax._src.training.dot import contract, dot_general
+from mxjax._src.training.linear import linear
 from mxjax._src.training.patterns import Patterns, Recipes, assign
 from mxjax._src.training.recipe import Recipe, checked_recipe
 from mxjax._src.training.sites import Position, Site, bodies, find_sites

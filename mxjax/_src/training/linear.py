@@ -1,0 +1,216 @@
+"""The three matmuls of a linear layer: the VJP of dense, grouped and attention products."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxjax._src.matmul.grouped import Groups, grouped_matmul
+from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.ops import matmul
+from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.noise import subkey, typed_key
+from mxjax._src.quantize.ops import dequantize, weighted
+from mxjax._src.quantize.quantizer import Quantizer
+from mxjax._src.training.custom import OwnQuantizer, apply_transform
+from mxjax._src.training.observer import Product, Watch
+from mxjax._src.training.recipe import Matmul, Recipe, Side
+
+Tensor = Array | MXArray | Operand
+
+
+class Role(NamedTuple):
+    """One of the three matmuls.
+
+    Attributes:
+        name: Its attribute of a `Recipe`.
+        axes: The contracted axis of each operand.
+        subkey: The first of three subkeys: for the left operand, the right one and the transform.
+    """
+
+    name: str
+    axes: tuple[int, int]
+    subkey: int
+
+
+FORWARD = Role("forward", (-1, -2), 0)
+DGRAD = Role("dgrad", (-1, -1), 3)
+WGRAD = Role("wgrad", (-2, -2), 6)
+
+
+class Call(NamedTuple):
+    """What a call has besides its operands: a key's words, tiled `groups` of rows, an observer."""
+
+    key: Array | None = None
+    groups: Groups | None = None
+    watch: Watch | None = None
+
+
+def linear(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> Array:
+    """The product of matrices under `recipe`. A packed operand is taken to be transformed."""
+    return _linear(*transformed(recipe.forward, (x, w), FORWARD, call.key), call, recipe)
+
+
+def transformed(config: Matmul, tensors: Any, role: Role, key: Any) -> list[Any]:
+    """Both operands, transformed. `None` stands for one that is not wanted."""
+    if (transform := config.transform) is None:
+        return list(tensors)
+    key = typed_key(subkey(key, role.subkey + 2)) if transform.stochastic else None
+
+    def one(x: Any, axis: int) -> Any:
+        if isinstance(x, Operand):
+            return dataclasses.replace(x, x=one(x.x, axis))
+        return x if isinstance(x, MXArray | None) else apply_transform(transform, x, axis, key)
+
+    return list(map(one, tensors, role.axes))
+
+
+def operand(x: Tensor, quantizer: Side, axis: int, key: Any, index: int) -> Operand:
+    """`x` as one side of a matmul, which takes the subkey `index`."""
+    given = x if isinstance(x, Operand) else Operand(x)
+    if given.packed or quantizer is None:
+        return Operand(given.x, axis=axis)
+    key = subkey(key, index) if quantizer.stochastic else None
+    if isinstance(quantizer, OwnQuantizer):
+        key = None if key is None else typed_key(key)
+        return Operand(quantizer(_first_order_only(given.x), axis, key), axis=axis)
+    if given.tensor_scale is not None:
+        quantizer = _whole(quantizer)
+    return Operand(given.x, given.tensor_scale, key, quantizer, axis)
+
+
+def _whole(quantizer: Quantizer) -> Quantizer:
+    """A given tensor scale takes the place of those of the rows."""
+    return dataclasses.replace(quantizer, per_row=False) if quantizer.per_row else quantizer
+
+
+def _operands(config: Matmul, tensors: Any, role: Role, call: Call) -> list[Operand]:
+    def one(side: int, quantizer: Side) -> Operand:
+        tiles = not side or role == WGRAD
+        if call.groups and isinstance(quantizer, OwnQuantizer) and not tiles:
+            quantizer = dataclasses.replace(quantizer, per_matrix=True)
+        x = operand(tensors[side], quantizer, role.axes[side], call.key, role.subkey + side)
+        return call.groups.scaled(x, tiles=tiles) if call.groups else x
+
+    return [one(0, config.lhs), one(1, config.rhs)]
+
+
+def _multiply(config: Matmul, operands: list[Operand], call: Call) -> Array:
+    a, b = operands
+    if call.groups is None:
+        return matmul(a, b, hardware=config.hardware)
+    run = getattr(config.transform, "size", 1) if a.axis == -2 else 1
+    return grouped_matmul(a, b, call.groups, hardware=config.hardware, run=run)
+
+
+def _observed(
+    role: Role, config: Matmul, given: Any, used: Any, y: Array, call: Call
+) -> tuple[Array, dict[str, Any]]:
+    """The result `y` that the layer goes on with, and what any observer makes of the matmul."""
+    if call.watch is None:
+        return y, {}
+    given = tuple(x.x if isinstance(x, Operand) else x for x in given)
+
+    @functools.cache
+    def exact() -> Array:
+        return _multiply(Matmul(), _operands(Matmul(), given, role, call), call)
+
+    product = Product(role.name, config, given, tuple(used), y, exact, call.groups)
+    return call.watch.measure(product)
+
+
+def _product(config: Matmul, tensors: Any, role: Role, call: Call) -> tuple[Array, dict[str, Any]]:
+    used = _operands(config, tensors, role, call)
+    return _observed(role, config, tensors, used, _multiply(config, used, call), call)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _linear(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> Array:
+    y, seen = _product(recipe.forward, (x, w), FORWARD, call)
+    if call.watch is not None:
+        call.watch.send(seen)
+    return y
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """What the backward pass needs of a forward operand. A frozen one has no `dtype`."""
+
+    source: Array | MXArray
+    factor: Array | None
+    tensor_scale: Array | None  # If it was given.
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+    def floats(self) -> Array:
+        return dequantize(self.source) if isinstance(self.source, MXArray) else self.source
+
+    def for_dgrad(self, recipe: Recipe) -> Array | Operand:
+        """Weights that dgrad quantises as the forward matmul did keep their given tensor scale."""
+        again = (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
+        if again and self.tensor_scale is not None:
+            return Operand(self.floats(), self.tensor_scale)
+        return self.floats()
+
+    def cotangent(self, product: Array) -> Array | Operand:
+        dx = weighted(product, self.factor).astype(self.dtype)
+        return dx if self.tensor_scale is None else Operand(dx, jnp.zeros_like(self.tensor_scale))
+
+
+@jax.custom_jvp
+def _first_order_only(x: Array) -> Array:
+    return x
+
+
+@_first_order_only.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "With backward_from='forward', or a whole quantiser of your own, the operands carry no "
+        "second derivative. Use backward_from='original' and a Quantizer, or fake_quantize and a "
+        "plain matmul."
+    )
+
+
+def _save(call: Call, recipe: Recipe, given: Tensor, used: Operand) -> tuple[Operand, _Saved]:
+    x, scale = (given.x, given.tensor_scale) if isinstance(given, Operand) else (given, None)
+    if isinstance(x, MXArray):
+        return used, _Saved(x, None, None, None)
+    if call.watch is not None and call.watch.observer.exact:
+        return used, _Saved(x, None, scale, x.dtype)
+    factor, requantised = used.derivative(), recipe.backward_from == "forward"
+    if requantised and used.quantizer is not None:
+        used = dataclasses.replace(used, x=_first_order_only(x)).pack()
+    return used, _Saved(used.x if requantised else x, factor, scale, x.dtype)
+
+
+def _linear_forward(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> tuple[Array, Any]:
+    config = recipe.forward
+    used = _operands(config, (x, w), FORWARD, call)
+    (a, saved_x), (b, saved_w) = map(functools.partial(_save, call, recipe), (x, w), used)
+    # What is seen waits for the backward pass, which runs once even if this one is repeated.
+    y, seen = _observed(FORWARD, config, (x, w), used, _multiply(config, [a, b], call), call)
+    return y, (saved_x, saved_w, call, seen)
+
+
+def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
+    # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
+    (x, w, call, forward), dy = lax.optimization_barrier((residuals, dy))
+    seen = dict(forward)
+
+    def product(role: Role, *tensors: Any) -> Array:
+        config = getattr(recipe, role.name)
+        y, more = _product(config, transformed(config, tensors, role, call.key), role, call)
+        seen.update(more)
+        return y
+
+    dx = None if x.dtype is None else x.cotangent(product(DGRAD, dy, w.for_dgrad(recipe)))
+    dw = None if w.dtype is None else w.cotangent(product(WGRAD, x.floats(), dy))
+    if call.watch is not None:
+        call.watch.send(seen)
+    return dx, dw, None
+
+
+_linear.defvjp(_linear_forward, _linear_backward)
