@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from flax import nnx
-from tokenizers import Tokenizer
 
-from experiments import llama
+from experiments import fitting
 from experiments.results import Results
-from mxjax.checkpoint.reading import locate
-from mxjax.cli.output import fail
+from mxjax import models
+from mxjax import nnx as mxnn
+from mxjax.cli.output import fail, reporting_errors
+from mxjax.models.text import read_text, tokenizer_of
+from mxjax.nnx.hooks import hooked
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 CONTEXT, QUICK_CONTEXT = 512, 32
@@ -30,12 +31,8 @@ Tokens = Annotated[int, typer.Option(min=1, max=1 << 22, help="How many to score
 def read(path: Path | None) -> str:
     if path is None:
         return "\n".join(topics.values())
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        fail(f"Cannot read {str(path)!r}: {error.strerror}. Give a text file.")
-    except UnicodeDecodeError:
-        fail(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.")
+    with reporting_errors():
+        return read_text(path)
 
 
 def checksum(text: str) -> str:
@@ -44,18 +41,15 @@ def checksum(text: str) -> str:
 
 def pretrained(
     source: str | None, quick: bool, seed: int
-) -> tuple[llama.Llama, Callable[[str], Any]]:
-    """A model, and the function that turns text into its tokens."""
+) -> tuple[models.Decoder, Callable[[str], Any]]:
+    """A model in float32, and the function that turns text into its tokens."""
     if quick and source is None:
-        model = llama.Llama(llama.small_config(32, layers=2, vocabulary=256), nnx.Rngs(seed))
-        return model, lambda text: list(text.encode())
-    try:
-        model, folder = llama.load(str(locate(source or SMOLLM2, side_files=True)))
-    except ValueError as error:
-        fail(error)
-    if not (file := folder / "tokenizer.json").exists():
-        fail(f"{source!r} has no tokenizer.json. Copy it from the original model.")
-    tokenizer = Tokenizer.from_file(str(file))
+        return fitting.small_llama(32, 2, 256, seed), lambda text: list(text.encode())
+    with reporting_errors():
+        model, tokenizer = models.load(source or SMOLLM2), tokenizer_of(source or SMOLLM2)
+    if hooked(model):  # The experiments choose their own formats.
+        mxnn.thaw(model)
+        mxnn.revert(model)
     return model, lambda text: tokenizer.encode(text).ids
 
 
@@ -69,7 +63,7 @@ def windows(tokens: Any, count: int, length: int) -> np.ndarray:
 
 def prepare(
     name: str, output: Path | None, options: dict[str, Any], quick_tokens: int
-) -> tuple[llama.Llama, np.ndarray, Results]:
+) -> tuple[models.Decoder, np.ndarray, Results]:
     """The model, the rows of tokens and the results so far, for an experiment that only scores."""
     prose, quick = read(options["text"]), options["quick"]
     network, encode = pretrained(options["model"], quick, options["seed"])

@@ -9,6 +9,7 @@ import mxjax as mx
 from experiments import corpus, scoring, tables
 from experiments.results import Output, Quick, Row, Seed
 from mxjax._src.formats import FORMATS
+from mxjax.models.scoring import Pass
 
 
 def main(
@@ -22,14 +23,14 @@ def main(
     """Score every format, and MXFP4's scale rules, on weights and on weights with activations."""
     options = {"model": model, "text": text, "tokens": tokens, "seed": seed, "quick": quick}
     network, rows, results = corpus.prepare("direct_cast", output, options, quick_tokens=64)
-    base = functools.cache(lambda: scoring.features(network, rows))
+    base = functools.cache(lambda: Pass.of(network, rows))
 
     def direct_cast(format: str, scale_rule: Any, activations: bool) -> Row:
         if format == "float32":
-            return scoring.score(network, rows, base())
+            return scoring.score(base())
         quantizer = mx.Quantizer(format, scale_rule)
         quantised = scoring.cast(network, quantizer, quantizer if activations else None)
-        return scoring.score(network, rows, scoring.features(quantised, rows), base())
+        return scoring.score(Pass.of(quantised, rows), base())
 
     quantizers: list[tuple[str, str | None]] = [(name, None) for name in FORMATS]
     quantizers += [("mxfp4", rule) for rule in ("even", "rceil", "ceil", "search")]

@@ -12,10 +12,11 @@ from flax import nnx
 from jax import Array
 
 import mxjax as mx
-from experiments import corpus, llama, scoring, tables
+from experiments import corpus, scoring, tables
 from experiments.results import Output, Quick, Row, Seed
-from mxjax import analysis
+from mxjax import analysis, models
 from mxjax._src.formats import as_format
+from mxjax.models.layer import run
 
 DEVICES = ("gfx950", "gfx1250", "blackwell")
 # Every device for the three main formats, and gfx950 for the others whose sums may be certain.
@@ -47,7 +48,7 @@ def _sums(x: Array, w: Array, y: Array, forward: mx.Matmul) -> dict[str, Any]:
 
 
 @jax.jit
-def _measured(layer: llama.Layer, x: Array) -> tuple[Array, list[dict[str, Any]]]:
+def _measured(layer: models.Layer, x: Array) -> tuple[Array, list[dict[str, Any]]]:
     sums = []
 
     def measuring(hook: Any, x: Array, w: Array, *args: Any, **kwargs: Any) -> Array:
@@ -80,22 +81,23 @@ def _figures(sums: list[dict[str, Any]]) -> Row:
 class Pass:
     """A model's features, its hidden states after each layer, and each matmul's sums."""
 
-    features: Array
+    features: scoring.Pass
     hidden: list[np.ndarray]
     sums: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, model: llama.Llama, rows: np.ndarray, measure: bool = False) -> "Pass":
+    def of(cls, model: models.Decoder, rows: np.ndarray, measure: bool = False) -> "Pass":
         hidden, sums = [], list[dict[str, Any]]()
 
-        def apply(layer: llama.Layer, x: Array) -> Array:
-            y, found = _measured(layer, x) if measure else (llama.layer_by_layer(layer, x), [])
+        def apply(layer: models.Layer, x: Array) -> Array:
+            y, found = _measured(layer, x) if measure else (run(layer, x), [])
             hidden.append(np.asarray(y))
             sums.extend(jax.device_get(found))
             return y
 
-        features, depth = scoring.features(model, rows, apply), len(model.layers)
-        return cls(features, [np.concatenate(hidden[i::depth]) for i in range(depth)], sums)
+        features = scoring.Pass.of(model, rows, apply=apply)
+        by_layer = np.split(np.concatenate(hidden), len(model.layers))
+        return cls(features, by_layer, sums)
 
     def drift(self, base: "Pass") -> list[float]:
         """After each layer, the mean over tokens of the relative distance from `base`."""
@@ -127,7 +129,7 @@ def main(
         else:
             found = Pass.of(scoring.cast(network, format, format, device), rows, measure=True)
             against, row = base(format), _figures(found.sums)
-        scores = scoring.score(network, rows, found.features, against.features)
+        scores = scoring.score(found.features, against.features)
         return row | scores | {"drift": found.drift(against)}
 
     def long_dots(length: int, values: str, device: str) -> Row:

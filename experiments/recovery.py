@@ -7,14 +7,15 @@ import jax
 import typer
 from flax import nnx
 
-from experiments import corpus, fitting, llama, scoring, tables
+from experiments import corpus, fitting, scoring, tables
 from experiments.results import Output, Quick, Results, Row, Seed
+from mxjax import models
 
 RATE, QUICK_RATE = 2e-4, 2e-2  # The quick model starts from random weights.
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def _update(model: llama.Llama, optimizer: nnx.Optimizer, gradients: Any) -> None:
+def _update(model: models.Decoder, optimizer: nnx.Optimizer, gradients: Any) -> None:
     optimizer.update(model, gradients)
 
 
@@ -53,13 +54,13 @@ def main(
         if method != "none":
             optimizer = nnx.Optimizer(tuned, adamw, wrt=nnx.Param)
             for batch in fitting.batches(training, steps, 1, length, seed):
-                loss, gradients = nnx.value_and_grad(llama.loss)(tuned, batch, llama.layer_by_layer)
+                loss, gradients = nnx.value_and_grad(fitting.loss)(tuned, batch)
                 _update(tuned, optimizer, gradients)
                 losses.append(round(float(loss), 3))
-        models = {"mxfp4": scoring.cast(tuned, "mxfp4", "mxfp4")}
-        models |= {} if method == "QAT" else {"float32": tuned}
-        scores = {n: scoring.score(m, rows, scoring.features(m, rows)) for n, m in models.items()}
-        return {name: score["perplexity"] for name, score in scores.items()} | {"curve": losses}
+        scored = {"mxfp4": scoring.cast(tuned, "mxfp4", "mxfp4")}
+        scored |= {} if method == "QAT" else {"float32": tuned}
+        scores = {name: models.evaluate(m, rows).perplexity for name, m in scored.items()}
+        return scores | {"curve": losses}
 
     cases = [{"method": method} for method in ("none", "float32", "QAT")]
     print(tables.recovery(results.fill(fine_tune, cases)))

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 import mxjax as mx
-from experiments import corpus, fitting, llama, tables
+from experiments import corpus, fitting, tables
 from experiments.recipes import RECIPES
 from experiments.results import Output, Quick, Results, Row, Seed
 from mxjax import nnx as mxnn
@@ -31,7 +31,7 @@ EVERY[ON_GFX950] = mx.Recipe(
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _step(graph: Any, state: Any, tokens: Any) -> tuple[Any, Array]:
     model, optimizer = nnx.merge(graph, state)
-    loss, gradients = nnx.value_and_grad(llama.loss)(model, tokens)
+    loss, gradients = nnx.value_and_grad(fitting.loss)(model, tokens)
     optimizer.update(model, gradients)
     return nnx.state((model, optimizer)), loss
 
@@ -55,11 +55,11 @@ def main(
     )
     results = Results("train", output, options, text=corpus.checksum(prose))
     width, layers, steps = (32, 1, 20) if quick else (WIDTH, LAYERS, steps)
-    config, adamw = llama.small_config(width, layers, len(alphabet)), fitting.adamw(5e-3, steps)
-    evaluate = nnx.jit(llama.loss)
+    adamw = fitting.adamw(5e-3, steps)
+    evaluate = nnx.jit(fitting.loss)
 
     def train(recipe: str, seed: int) -> Row:
-        model = llama.Llama(config, nnx.Rngs(seed))
+        model = fitting.small_llama(width, layers, len(alphabet), seed)
         mxnn.convert(
             model, EVERY[recipe].per_token(), rngs=nnx.Rngs(rounding=seed), share_scales=False
         )

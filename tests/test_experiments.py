@@ -2,6 +2,7 @@ import importlib
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import typer
@@ -9,8 +10,13 @@ from flax import nnx
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from experiments import corpus, llama, scoring, tables
+import mxjax as mx
+from experiments import corpus, fitting, scoring, tables
 from experiments.results import Results
+from mxjax import checkpoint
+from mxjax import nnx as mxnn
+from mxjax.models import Decoder
+from mxjax.models.scoring import Pass
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -28,17 +34,14 @@ def run(name, folder, **options):
 
 @pytest.fixture
 def model_folder(tmp_path):
-    config = llama.small_config(32, layers=1, vocabulary=3)
-    model, tensors = llama.Llama(config, nnx.Rngs(0)), {}
-    for (*path, name), parameter in nnx.to_flat_state(nnx.state(model)):
-        weight = parameter[...].T if name == "kernel" else parameter[...]
-        tensors[".".join(map(str, ["model", *path, "weight"]))] = np.array(weight, order="C")
-    save_file(tensors, tmp_path / "model.safetensors")
+    config = {"model_type": "llama", "vocab_size": 3, "hidden_size": 32, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "tie_word_embeddings": True}
+    tensors = mxnn.weights(Decoder(config, rngs=nnx.Rngs(0)), "model.")
+    save_file(jax.tree.map(np.ascontiguousarray, tensors), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "the": 1, "is": 2}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert_same_bits(nnx.state(llama.load(str(tmp_path))[0]), nnx.state(model))
     return tmp_path
 
 
@@ -47,6 +50,16 @@ def test_direct_cast_from_a_folder(model_folder):
     _, *rows = run("direct_cast", model_folder, model=str(model_folder))
     fp8, fp8_both, fp4, fp4_both = (row["kl"] for row in rows)
     assert 0 < fp8 < fp4 and fp8_both < fp4_both
+
+
+@pytest.mark.exhaustive
+def test_a_converted_model_is_decoded(model_folder, tmp_path_factory):
+    checkpoint.convert(model_folder, out := tmp_path_factory.mktemp("out"), mx.Quantizer("mxfp4"))
+    original, found = (
+        corpus.pretrained(str(folder), False, 0)[0].layers[0].mlp.up_proj.kernel[...]
+        for folder in (model_folder, out)
+    )
+    assert_same_bits(found, mx.fake_quantize(original, "mxfp4", 0))
 
 
 @pytest.mark.exhaustive
@@ -83,9 +96,9 @@ def test_scores_are_the_models_loss_and_divergence():
     model, encode = corpus.pretrained(None, True, 0)
     rows = corpus.windows(encode(corpus.read(None)), 96, 32)
     other = scoring.cast(model, "mxfp4", None)
-    found = scoring.score(model, rows, scoring.features(other, rows), scoring.features(model, rows))
+    found = scoring.score(Pass.of(other, rows), Pass.of(model, rows))
     p, q = (np.asarray(nnx.softmax(m(rows[:, :-1])), float) for m in (model, other))
-    assert found["perplexity"] == pytest.approx(np.exp(float(llama.loss(other, rows))), rel=1e-4)
+    assert found["perplexity"] == pytest.approx(np.exp(float(fitting.loss(other, rows))), rel=1e-4)
     assert found["kl"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=1e-3)
     assert found["top1_changed"] == np.mean(p.argmax(-1) != q.argmax(-1))
 
@@ -118,7 +131,7 @@ def test_text_as_people_save_it(tmp_path, capsys):
     path = tmp_path / "text.txt"
     path.write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
     assert corpus.read(path) == "café\nau lait\n"
-    path.write_bytes("café".encode("utf-16"))
+    path.write_bytes("café".encode("latin-1"))
     with pytest.raises(typer.Exit):
         corpus.read(path)
     with pytest.raises(typer.Exit):

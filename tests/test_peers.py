@@ -1,7 +1,5 @@
 """Agreement with other libraries, on the inputs that they get right."""
 
-from pydoc_data.topics import topics
-
 import gfloat
 import gfloat.formats
 import ml_dtypes
@@ -9,7 +7,6 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from experiments import llama
 from tests import reference
 from tests.hardware.cases import STYLES, random_case, scaled, unscaled
 from tests.support import MX, assert_same_bits, normal
@@ -123,19 +120,6 @@ def test_mmasim(device, a, b, instruction):
             assert not np.isfinite(found[~sound]).any()
             found, expected = found[sound], expected[sound]
         assert_same_bits(found, expected)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.usefixtures("standard_promotion")
-def test_the_experiments_llama_has_the_logits_of_transformers():
-    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    name = "HuggingFaceTB/SmolLM2-135M"
-    model, text = llama.load(name)[0], topics["assignment"]
-    tokens = np.array([transformers.AutoTokenizer.from_pretrained(name).encode(text)[:512]])
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    with torch.no_grad():
-        expected = theirs(torch.from_numpy(tokens).long()).logits.numpy()
-    np.testing.assert_allclose(model(tokens, llama.layer_by_layer), expected, atol=2e-3)
 
 
 def test_torchao_nf4():

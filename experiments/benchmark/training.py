@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from experiments import llama
+from experiments import fitting
 
 
 class Step:
@@ -21,7 +21,7 @@ class Step:
     """
 
     def __init__(self, width: int, change: Callable[[nnx.Module], Any]) -> None:
-        model = llama.Llama(llama.small_config(width, layers=2, vocabulary=256), nnx.Rngs(0))
+        model = fitting.small_llama(width, layers=2, vocabulary=256, seed=0)
         change(model)
         optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
         graph, self.state = nnx.split((model, optimizer))
@@ -29,7 +29,7 @@ class Step:
 
         def step(state: Any, tokens: jax.Array) -> Any:
             model, optimizer = nnx.merge(graph, state)
-            optimizer.update(model, nnx.grad(llama.loss)(model, tokens))
+            optimizer.update(model, nnx.grad(fitting.loss)(model, tokens))
             return nnx.state((model, optimizer))
 
         start = time.perf_counter()

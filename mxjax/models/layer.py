@@ -87,11 +87,10 @@ class Layer(nnx.Module):
         # The index is not kept, so that layers of one kind share their compiled code.
         self.architecture = a = architecture
         self.groups, self.window = groups_of(a, index), a.windows[index]
-        for name in a.wiring.norms:
-            self._put(name, norm_of(a, a.width, dtype, rngs))
-        for group, bias, (inputs, outputs) in zip(
-            self.groups, a.biases, self._sizes(), strict=True
-        ):
+        norms, sizes = iter(a.wiring.norms), self._sizes()
+        for group, bias, (inputs, outputs) in zip(self.groups, a.biases, sizes, strict=True):
+            if not group.adds:
+                self._put(next(norms), norm_of(a, a.width, dtype, rngs))
             kind: Any = functools.partial(Experts, a.experts) if group.routed else nnx.Linear
             for path, size in zip(group.paths, outputs, strict=True):
                 self._put(path, kind(inputs, size, use_bias=bias, param_dtype=dtype, rngs=rngs))

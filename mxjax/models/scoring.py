@@ -97,7 +97,7 @@ def check_comparable(model: Model, reference: Model) -> None:
 
 
 class Pass(NamedTuple):
-    """Windows of `tokens` that have passed all of a model's layers, to give the `residual`."""
+    """Windows of `tokens`, and the `residual` that all but their last leave after every layer."""
 
     tokens: np.ndarray
     residual: np.ndarray
@@ -114,9 +114,8 @@ class Pass(NamedTuple):
         if length < 2:
             raise ValueError("A window of one token predicts nothing. Use a length of 2 or more.")
         size = _even_share(windows, BATCH // length)
-        # Repeats fill the last batch, so that one shape is compiled.
-        padded = np.resize(tokens, (-(-windows // size), size, length))
-        batches = [np.asarray(model.embed(batch)) for batch in padded]
+        starts = range(0, windows, size)
+        batches = [np.asarray(model.embed(tokens[i : i + size, :-1])) for i in starts]
         layer: Any = None
         sizes = np.zeros(2)
         for step in progress(range(len(model.layers) * len(batches))):
@@ -128,26 +127,29 @@ class Pass(NamedTuple):
                 sizes += _size(layer)
             batches[batch] = np.asarray(apply(layer, batches[batch]))
         _check_causal(model.head[1], "lm_head")
-        residual = np.concatenate(batches)[:windows]
-        return cls(tokens, residual, model.head, float(sizes[0] / sizes[1]))
+        return cls(tokens, np.concatenate(batches), model.head, float(sizes[0] / sizes[1]))
 
-    def score(self, reference: "Pass | None" = None) -> Score:
-        """Alone, or against another model's pass over the same tokens."""
+    def by_token(self, reference: "Pass | None" = None) -> np.ndarray:
+        """The losses `[1, windows, length - 1]`, and with a reference `_measure`'s other rows."""
         passes = [self] if reference is None else [self, reference]
         targets, heads = self.tokens[:, 1:], [p.head for p in passes]
         output = heads[0][1]
         vocabulary = output.num_embeddings if isinstance(output, nnx.Embed) else output.out_features
         size = _even_share(targets.size, min(LOGITS // vocabulary, BATCH))
         parts = []
-        for start in range(0, targets.size, size):
+        for start in range(0, targets.size, size):  # The last part wraps round, to keep its shape.
             at = np.divmod(np.arange(start, start + size) % targets.size, targets.shape[1])
             parts.append(np.asarray(_measure(heads, [p.residual[at] for p in passes], targets[at])))
-        by_token = np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
+        return np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
+
+    def score(self, reference: "Pass | None" = None) -> Score:
+        """Alone, or against another model's pass over the same tokens."""
+        by_token = self.by_token(reference)
         with np.errstate(all="ignore"):  # A ruined model gets an infinite or NaN score.
             (loss, error), *others = map(_mean_and_error, by_token.mean(-1, dtype=float))
             perplexity = float(np.exp(loss))
         rest = (figure for pair in others for figure in pair)
-        return Score(perplexity, perplexity * error, self.bits_per_weight, targets.size, *rest)
+        return Score(perplexity, perplexity * error, self.bits_per_weight, by_token[0].size, *rest)
 
 
 def _even_share(count: int, most: int) -> int:

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -11,10 +10,8 @@ import pytest
 from flax import nnx
 
 import mxjax as mx
-from experiments import llama
 from mxjax import checkpoint
 from mxjax import nnx as mxnn
-from tests.checkpoint.fixtures import write
 from tests.nnx.models import Gated
 from tests.support import assert_same_bits, normal, quick_if
 
@@ -147,13 +144,3 @@ def test_a_frozen_model_round_trips_through_orbax(tmp_path):
         store.wait_until_finished()
         nnx.update(fresh, store.restore(tmp_path / "state", nnx.state(fresh)))
     assert_same_bits((mxnn.weights(fresh), fresh(X)), (mxnn.weights(saved), saved(X)))
-
-
-@pytest.mark.exhaustive
-def test_the_experiments_load_a_converted_model():
-    config = llama.small_config(32, layers=1, vocabulary=20)
-    model = llama.Llama(config, nnx.Rngs(0))
-    write(jax.tree.map(np.ascontiguousarray, mxnn.weights(model, "model.")), **config)
-    checkpoint.convert("model", "out", "mxfp4")
-    found = llama.load("out")[0].layers[0].mlp.up_proj.kernel[...]
-    assert_same_bits(found, mx.fake_quantize(model.layers[0].mlp.up_proj.kernel[...], "mxfp4", 0))
