@@ -114,7 +114,7 @@ def test_a_word_for_each_element():
     x, rng = normal(37, 4), np.random.default_rng(0)
     words = rng.integers(0, 2**32, x.shape, np.uint32)
     q = mx.quantize(x, mx.Quantizer("mxfp4", rounding="stochastic"), 0, seeds=words)
-    scaled = x / np.repeat(q.scale_values, 32, 0)[:37]
+    scaled = x / np.repeat(np.asarray(q.scale_values), 32, 0)[:37]
     for v, word, code in zip(scaled.flat, words.flat, np.asarray(q.codes).flat, strict=True):
         dither = Fraction(int(word) >> 10, 2**22)
         magnitude = reference.round_magnitude(Fraction(abs(float(v))), "e2m1", "stochastic", dither)
