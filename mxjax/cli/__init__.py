@@ -9,11 +9,13 @@ import mxjax
 from mxjax.cli import probe
 from mxjax.cli.compare import compare
 from mxjax.cli.convert import convert
+from mxjax.cli.eval import evaluate
 from mxjax.cli.instructions import instructions, layout
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 for command in (compare, convert, layout, instructions):
     app.command()(command)
+app.command("eval")(evaluate)
 app.add_typer(probe.app, name="probe")
 
 

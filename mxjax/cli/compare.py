@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import fnmatch
-import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -17,7 +16,7 @@ from mxjax._src.formats import FORMATS, Format, as_format
 from mxjax._src.measures import host, sweep, tensors, units
 from mxjax._src.measures.windows import Unusable
 from mxjax._src.table import by_reason, columns
-from mxjax.cli.output import fail, print_table, progress, reporting_errors
+from mxjax.cli.output import fail, print_json, print_table, progress, reporting_errors
 
 DEVICE_ROWS = 512
 THREADS = 2
@@ -61,10 +60,7 @@ def compare(
         found = _seeded() if source is None else checkpoint.load(source, revision=revision)
         report = _measure(found, _select(found, patterns), chosen, axis, bool(formats))
     report = {"source": source, "seeded": source is None, "axis": axis} | report
-    if as_json:  # JSON has no infinity, which is the SQNR of an exact format.
-        print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
-    else:
-        _print(report)
+    (print_json if as_json else _print)(report)
 
 
 def _seeded() -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Tables, progress and errors on the terminal."""
 
 import contextlib
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -49,6 +50,11 @@ def progress(items: Sequence[T], description: str) -> Iterable[T]:
     console = rich.console.Console(stderr=True)
     hidden = not console.is_terminal
     return rich.progress.track(items, description, console=console, transient=True, disable=hidden)
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    """Prints strict JSON, in which an infinity or a NaN is null."""
+    print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
 
 
 def print_table(rows: Iterable[Mapping[str, Any]], columns: Columns) -> None:

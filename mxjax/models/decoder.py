@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxjax.models.architecture import Architecture
 from mxjax.models.layer import Layer, norm_of, run
+from mxjax.models.sharding import compiled
 
 
 class Decoder(nnx.Module):
@@ -70,18 +71,21 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: ArrayLike) -> Array:
         """The residual stream that tokens `[batch, length]` start."""
-        tokens = checked_tokens(tokens, self.architecture)
-        x = self.embed_tokens(jnp.asarray(tokens))
-        if self.architecture.rope is None:
-            x += self.embed_positions.embedding[None, : x.shape[1]]
-        return x
+        learned = [self.embed_positions] if self.architecture.rope is None else []
+        return _embed((self.embed_tokens, *learned), checked_tokens(tokens, self.architecture))
 
     def logits(self, x: Array) -> Array:
         """What the residual stream predicts."""
         return predict(self.head, x)
 
 
-@nnx.jit
+@compiled
+def _embed(tables: tuple[nnx.Embed, ...], tokens: Array) -> Array:
+    words, *positions = tables
+    return sum((table.embedding[None, : tokens.shape[1]] for table in positions), words(tokens))
+
+
+@compiled
 def predict(head: tuple[Any, Any], x: Array) -> Array:
     """The logits that a model's `head` gives."""
     norm, output = head

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from mxjax.models.architecture import ACTIVATIONS, Architecture
 from mxjax.models.attention import attend
 from mxjax.models.experts import Experts, Routing
+from mxjax.models.sharding import compiled
 
 
 class Group(NamedTuple):
@@ -193,4 +194,4 @@ class Layer(nnx.Module):
         return gate * jax.nn.sigmoid(slope * gate) * (up + 1)
 
 
-run = nnx.jit(Layer.__call__)
+run = compiled(Layer.__call__)

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from mxjax import checkpoint
@@ -27,8 +29,9 @@ from mxjax.models.architecture import Architecture
 from mxjax.models.decoder import Decoder
 from mxjax.models.layer import Layer, groups_of, run
 from mxjax.models.served import Server, as_served
+from mxjax.models.sharding import shard
 from mxjax.models.tensors import Stored, Tensors
-from mxjax.nnx.hooks import modules
+from mxjax.nnx.hooks import InputScale, hook_of, modules, stack_shape
 from mxjax.nnx.names import places
 
 Activations = QuantizerLike | Literal[False] | None
@@ -103,6 +106,8 @@ class _Change:
                 "Stochastic rounding needs a seed. Load the model plain, and call "
                 "mxjax.nnx.convert(model, recipe, exclude=model.kept, rngs=rngs)."
             )
+        if weights:  # Raises now, if the device cannot multiply them.
+            qat(weights, activations or None, hardware=hardware)
         if (change := cls(weights, activations, hardware, exclude)) == cls() and exclude:
             raise ValueError("exclude applies to weights, activations or hardware. Give one.")
         return change
@@ -114,7 +119,6 @@ class Streamed:
     Attributes:
         architecture: The model's.
         checkpoint: Its tensors.
-        layers: A sequence that reads a `Layer` anew each time it is indexed.
     """
 
     def __init__(
@@ -129,7 +133,7 @@ class Streamed:
             self.architecture = dataclasses.replace(self.architecture, tied=False)
         self._server = Server(self.checkpoint, self.architecture.family)
         self._change, self._dtype = change, jnp.dtype(dtype)
-        self.layers: Sequence[Layer] = _Lazy(self._layer, self.architecture.depth)
+        self._mesh = jax.sharding.get_mesh()
         self._check()
 
     def _has_own_head(self) -> bool:
@@ -143,9 +147,9 @@ class Streamed:
 
     def _check(self) -> None:
         a, change = self.architecture, self._change
-        shapes = _shapes(self._outline(None), "")
+        shapes = _shapes(self._outline(None))
         kinds = {groups_of(a, i): i for i in range(a.depth)}
-        outlines = {groups: _shapes(self._outline(i), "") for groups, i in kinds.items()}
+        outlines = {groups: _shapes(self._outline(i)) for groups, i in kinds.items()}
         for i in range(a.depth):
             shapes |= {f"layers.{i}.{k}": x for k, x in outlines[groups_of(a, i)].items()}
         self._tensors.check(shapes)
@@ -165,6 +169,11 @@ class Streamed:
     def stored(self, index: int, path: str) -> list[Stored]:
         """The tensors that hold the weights of a layer's linear layer."""
         return self._tensors.where(f"layers.{index}.{path}.weight")
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """A sequence that reads a layer anew each time it is indexed."""
+        return _Lazy(self._layer, self.architecture.depth)
 
     @functools.cached_property
     def ends(self) -> Decoder:
@@ -201,37 +210,39 @@ class Streamed:
             index = list(zip(a.windows, a.routed, strict=True)).index(
                 (a.windows[index], a.routed[index])
             )
-        return nnx.clone(_outline(a, index, self._dtype))
+        return nnx.clone(_outline(a, index, self._dtype, self._mesh))
 
     def _filled(self, module: Any, prefix: str) -> Any:
-        tensors = self._tensors.read([prefix + name for name in _shapes(module, "")])
-        recipes = {}
-        for path, linear in modules(module):
-            if isinstance(linear, nnx.Linear):
-                name = f"{prefix}{path}.weight"
-                if isinstance(x := tensors[name], MXArray) and x.axis != -1:
-                    tensors[name] = dequantize(x)  # No matmul takes blocks along the outputs.
-                if recipe := self._recipe(prefix + path, x):
-                    recipes[path] = recipe
-        if recipes:  # Packed weights have their tensor scales already.
+        tensors = self._tensors.read([prefix + name for name in _shapes(module)])
+        linears = {path: m for path, m in modules(module) if isinstance(m, nnx.Linear)}
+        plans = {}
+        for path in linears:
+            stored = tensors[name := f"{prefix}{path}.weight"]
+            plans[path] = self._plan(prefix + path, stored)
+            if isinstance(stored, MXArray) and stored.axis != -1:
+                tensors[name] = dequantize(stored)  # No matmul takes blocks along the outputs.
+        if recipes := {path: recipe for path, (recipe, _) in plans.items() if recipe}:
+            # Packed weights have their tensor scales already.
             mxnn.convert(module, recipes, share_scales=bool(self._change.weights))
         mxnn.load_weights(module, tensors, prefix)
+        for path, (_, scale) in plans.items():
+            if scale is not None and (hook := hook_of(linears[path])):
+                hook.input_scale = InputScale(jnp.full(stack_shape(linears[path]), scale))
         return module
 
-    def _recipe(self, path: str, stored: Any) -> Recipe | None:
-        """That of a linear layer, whose weights are `stored` so."""
+    def _plan(self, path: str, stored: Any) -> tuple[Recipe | None, np.float32 | None]:
+        """A linear layer's recipe, given its `stored` weights, and its inputs' static scale."""
         change = self._change if path in self._changed else _Change()
-        weights, activations = change.weights, change.activations
+        weights, activations, scale = change.weights, change.activations, None
         if isinstance(stored, MXArray):
             weights = Quantizer(stored.format.mT) if stored.axis == -1 else None
-            if activations is None:
-                module = self._tensors.where(f"{path}.weight")[0].module
-                activations = self._server.activations(module, stored.format)
+            owners = [place.module for place in self._tensors.where(f"{path}.weight")]
+            activations, scale = self._server.inputs(owners, stored.format, activations)
         elif self.checkpoint.quantised:  # A server leaves the other layers alone.
-            return None
+            return None, None
         if not (weights or activations or change.hardware):
-            return None
-        return qat(weights, activations or None, hardware=change.hardware).per_token()
+            return None, None
+        return qat(weights, activations or None, hardware=change.hardware), scale
 
 
 class _Lazy(Sequence[Layer]):
@@ -254,17 +265,23 @@ def _architecture(path: Any) -> Architecture:
 
 
 @functools.lru_cache(maxsize=16)
-def _outline(architecture: Architecture, index: int | None, dtype: Any) -> Any:
-    if index is not None:
-        return nnx.eval_shape(lambda: Layer(architecture, index, dtype=dtype, rngs=nnx.Rngs(0)))
-    shallow = dataclasses.replace(architecture, windows=(), routed=())
-    return nnx.eval_shape(lambda: Decoder(shallow, dtype=dtype, rngs=nnx.Rngs(0)))
+def _outline(architecture: Architecture, index: int | None, dtype: Any, mesh: Mesh) -> Any:
+    def build() -> nnx.Module:
+        if index is not None:
+            return Layer(architecture, index, dtype=dtype, rngs=nnx.Rngs(0))
+        shallow = dataclasses.replace(architecture, windows=(), routed=())
+        return Decoder(shallow, dtype=dtype, rngs=nnx.Rngs(0))
+
+    outline = nnx.eval_shape(build)
+    if not mesh.empty:
+        shard(outline, mesh)
+    return outline
 
 
-def _shapes(outline: Any, prefix: str) -> dict[str, tuple[int, ...]]:
+def _shapes(outline: Any) -> dict[str, tuple[int, ...]]:
     """Those of a module's variables, as `mxjax.nnx.weights` would give them."""
     return {
         place.name: (*shape[:-2], *shape[:-3:-1]) if place.transposed else shape
-        for place, *_ in places(outline, prefix)
+        for place, *_ in places(outline, "")
         for shape in [place.variable.shape]
     }

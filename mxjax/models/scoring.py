@@ -12,12 +12,11 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from mxjax._src.quantize.array import MXArray
-from mxjax._src.quantize.quantizer import Quantizer
+from mxjax.models.census import Census
 from mxjax.models.decoder import Decoder, checked_tokens, predict
-from mxjax.models.layer import Layer, run
+from mxjax.models.layer import run
 from mxjax.models.loading import Streamed
-from mxjax.nnx.hooks import hook_of, hooked
+from mxjax.nnx.hooks import hooked
 
 Model = Decoder | Streamed
 Progress = Callable[[Sequence[int]], Iterable[int]]
@@ -66,7 +65,7 @@ def evaluate(
         model: From `load` or `stream`, or any other `Decoder`.
         tokens: Integers `[windows, length]`, such as `read_tokens` gives.
         reference: The model to compare with, usually the unquantised one.
-        progress: Wraps the sequence of a model's steps, as `tqdm` does.
+        progress: Wraps each sequence of steps, as `tqdm` does.
 
     Raises:
         ValueError: If the tokens do not suit the models, or a recipe would let a token see later
@@ -83,7 +82,7 @@ def evaluate(
     if reference is not None:
         check_comparable(model, reference)
     base = None if reference is None else Pass.of(reference, tokens, progress)
-    return Pass.of(model, tokens, progress).score(base)
+    return Pass.of(model, tokens, progress).score(base, progress)
 
 
 def check_comparable(model: Model, reference: Model) -> None:
@@ -102,7 +101,7 @@ class Pass(NamedTuple):
     tokens: np.ndarray
     residual: np.ndarray
     head: tuple[Any, Any]
-    bits_per_weight: float
+    census: Census
 
     @classmethod
     def of(
@@ -117,19 +116,19 @@ class Pass(NamedTuple):
         starts = range(0, windows, size)
         batches = [np.asarray(model.embed(tokens[i : i + size, :-1])) for i in starts]
         layer: Any = None
-        sizes = np.zeros(2)
+        census = Census()
         for step in progress(range(len(model.layers) * len(batches))):
             index, batch = divmod(step, len(batches))
             if batch == 0:
                 layer = None  # Freed before the next is read.
                 layer = model.layers[index]
                 _check_causal(layer, f"layers.{index}")
-                sizes += _size(layer)
+                census.add(layer)
             batches[batch] = np.asarray(apply(layer, batches[batch]))
         _check_causal(model.head[1], "lm_head")
-        return cls(tokens, np.concatenate(batches), model.head, float(sizes[0] / sizes[1]))
+        return cls(tokens, np.concatenate(batches), model.head, census)
 
-    def by_token(self, reference: "Pass | None" = None) -> np.ndarray:
+    def by_token(self, reference: "Pass | None" = None, progress: Progress = iter) -> np.ndarray:
         """The losses `[1, windows, length - 1]`, and with a reference `_measure`'s other rows."""
         passes = [self] if reference is None else [self, reference]
         targets, heads = self.tokens[:, 1:], [p.head for p in passes]
@@ -137,19 +136,22 @@ class Pass(NamedTuple):
         vocabulary = output.num_embeddings if isinstance(output, nnx.Embed) else output.out_features
         size = _even_share(targets.size, min(LOGITS // vocabulary, BATCH))
         parts = []
-        for start in range(0, targets.size, size):  # The last part wraps round, to keep its shape.
+        for start in progress(range(0, targets.size, size)):
+            # The last part wraps round, to keep its shape.
             at = np.divmod(np.arange(start, start + size) % targets.size, targets.shape[1])
             parts.append(np.asarray(_measure(heads, [p.residual[at] for p in passes], targets[at])))
         return np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
 
-    def score(self, reference: "Pass | None" = None) -> Score:
+    def score(self, reference: "Pass | None" = None, progress: Progress = iter) -> Score:
         """Alone, or against another model's pass over the same tokens."""
-        by_token = self.by_token(reference)
+        by_token = self.by_token(reference, progress)
         with np.errstate(all="ignore"):  # A ruined model gets an infinite or NaN score.
             (loss, error), *others = map(_mean_and_error, by_token.mean(-1, dtype=float))
             perplexity = float(np.exp(loss))
         rest = (figure for pair in others for figure in pair)
-        return Score(perplexity, perplexity * error, self.bits_per_weight, by_token[0].size, *rest)
+        return Score(
+            perplexity, perplexity * error, self.census.bits_per_weight, by_token[0].size, *rest
+        )
 
 
 def _even_share(count: int, most: int) -> int:
@@ -179,25 +181,8 @@ def _measure(heads: list[Any], residuals: list[Any], targets: Any) -> Array:
 
 def _check_causal(module: nnx.Module, name: str) -> None:
     for path, _, hook in hooked(module):
-        static = getattr(hook, "input_scale", None) is not None
-        if hook.recipe != hook.recipe.per_token() and not static:
+        if hook.recipe != hook.recipe.per_token() and hook.input_scale is None:
             raise ValueError(
                 f"The recipe of {f'{name}.{path}'.rstrip('.')!r} shares a scale between tokens, so "
                 "each would see later ones. Convert the model with recipe.per_token()."
             )
-
-
-def _size(layer: Layer) -> tuple[float, int]:
-    """The bits that a layer's linear weights take, and how many they are."""
-    bits, count = 0.0, 0
-    for linear in (layer.linear(path) for group in layer.groups for path in group.paths):
-        kernel, hook = linear.kernel.get_value(), hook_of(linear)
-        quantizer = hook and hook.recipe.forward.rhs
-        if isinstance(kernel, MXArray):
-            bits += kernel.format.bits_per_value * kernel.size
-        elif isinstance(quantizer, Quantizer):
-            bits += quantizer.format.bits_per_value * kernel.size
-        else:
-            bits += (math.nan if quantizer else layer.architecture.float_bits) * kernel.size
-        count += kernel.size
-    return bits, count

@@ -4,7 +4,7 @@ import fnmatch
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -50,8 +50,30 @@ class Server:
         keys = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quant_config")
         return any(self.settings.get(key) for key in keys)
 
-    def activations(self, module: str, weights: Format) -> Quantizer | None:
-        """How the inputs of a module with packed `weights` are quantised, if they are."""
+    def inputs(
+        self, modules: Sequence[str], weights: Format, chosen: Quantizer | Literal[False] | None
+    ) -> tuple[Quantizer | None, np.float32 | None]:
+        """How the inputs of packed weights are quantised, and their static tensor scale, if any.
+
+        Args:
+            modules: A linear layer, or all of a layer's experts.
+            weights: Their format.
+            chosen: A caller's quantiser, or `False` for none, in place of the checkpoint's.
+        """
+        quantizer = self._stated(modules[0], weights) if chosen is None else chosen or None
+        if quantizer is None or not quantizer.measures_tensor:
+            return quantizer, None
+        scales = [scale for module in modules if (scale := self._input_scale(module)) is not None]
+        if chosen is None and len(scales) < len(modules):
+            raise ValueError(
+                f"{modules[0]!r} lacks the static scale that its {quantizer} activations need. "
+                "Calibrate the model again, or pass --activations."
+            )
+        # A stored scale is for activations in the weights' own format.
+        usable = scales and (chosen is None or quantizer.format == weights)
+        return quantizer, max(scales) if usable else None
+
+    def _stated(self, module: str, weights: Format) -> Quantizer | None:
         if not self.settings or self.method not in _READERS:
             return None
         try:
@@ -62,12 +84,7 @@ class Server:
                 f"({error!r}). Download the checkpoint's configuration again."
             ) from error
 
-    def input_scales(self, modules: Sequence[str]) -> list[np.ndarray] | None:
-        """The static tensor scales of some modules' inputs, if each has one."""
-        found = [self._input_scale(module) for module in modules]
-        return None if any(scale is None for scale in found) else found  # type: ignore[return-value]
-
-    def _input_scale(self, module: str) -> np.ndarray | None:
+    def _input_scale(self, module: str) -> np.float32 | None:
         for suffix in (".input_global_scale", ".input_scale", "_input_scale"):
             if (name := module + suffix) in self.checkpoint:
                 stored = np.asarray(self.checkpoint[name], np.float32)

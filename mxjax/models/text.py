@@ -12,6 +12,7 @@ from mxjax._src import sources
 from mxjax._src.files import PathLike
 
 TOKENIZER = "tokenizer.json"
+_MARGIN = 1024  # Tokens.
 # The mark of UTF-32 starts with that of UTF-16, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -75,14 +76,26 @@ def read_tokens(
     Raises:
         ValueError: If a file cannot be read, or the text is too short.
     """
+    prose = read_text(text)
+    return windows_of(prose, os.fspath(text), windows, length, tokenizer_of(source, revision))
+
+
+def windows_of(
+    prose: str, name: str, windows: int, length: int, tokenizer: Tokenizer
+) -> np.ndarray:
+    """`read_tokens`, for the text that a file of this `name` holds."""
     if windows < 1 or length < 1:
         raise ValueError(f"windows and length must be positive; got {windows} and {length}.")
-    prose = read_text(text)
-    [encoded] = tokenizer_of(source, revision).encode_batch_fast([prose], add_special_tokens=False)
-    if (count := len(encoded)) < windows * length:
-        fewer = f", or --windows {count // length}" if count >= length else " or a shorter --length"
+    needed = windows * length
+    # Of a huge text the start will do, if its cut lies far beyond the last token that is needed.
+    for part in (prose[: 32 * (needed + _MARGIN)], prose):
+        [encoded] = tokenizer.encode_batch_fast([part], add_special_tokens=False)
+        if (count := len(encoded)) >= needed + _MARGIN or len(part) == len(prose):
+            break
+    if count < needed:
+        fewer = f"--windows {count // length}" if count >= length else "a shorter --length"
         raise ValueError(
-            f"{os.fspath(text)!r} is too short: it has {count:,} tokens, and {windows:,} windows "
-            f"of {length:,} need {windows * length:,}. Use a longer text{fewer}."
+            f"{name!r} is too short: it has {count:,} tokens, and {windows:,} windows of "
+            f"{length:,} need {needed:,}. Use a longer text, or {fewer}."
         )
-    return np.array(encoded.ids[: windows * length], np.int32).reshape(windows, length)
+    return np.array(encoded.ids[:needed], np.int32).reshape(windows, length)
