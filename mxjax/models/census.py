@@ -5,7 +5,6 @@ import math
 
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.recipe import Matmul
-from mxjax._src.units.model import Model
 from mxjax.models.layer import Layer
 from mxjax.nnx.hooks import hook_of
 
@@ -26,7 +25,7 @@ class Census:
             size, hook = linear.kernel.get_value().size, hook_of(linear)
             forward = Matmul() if hook is None else hook.recipe.forward
             static = hook is not None and hook.input_scale is not None
-            names = forward.rhs or FLOAT, _activations(forward, static), _device(forward)
+            names = forward.rhs or FLOAT, _activations(forward, static), forward.hardware or ""
             for found, name in zip(self._found.values(), names, strict=True):
                 found[str(name)] += size
             self._bits += size * _width(forward, layer.architecture.float_bits)
@@ -53,8 +52,3 @@ def _width(forward: Matmul, float_bits: int) -> float:
 
 def _activations(forward: Matmul, static: bool) -> str:
     return str(forward.lhs or FLOAT).replace("per_row", "static" if static else "per token")
-
-
-def _device(forward: Matmul) -> str:
-    device = forward.hardware
-    return f"{device} ({device.evidence})" if isinstance(device, Model) else str(device or "")

@@ -124,6 +124,10 @@ class Streamed:
     def __init__(
         self, source: PathLike, change: _Change, dtype: DTypeLike, revision: str | None
     ) -> None:
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(
+                f"dtype must be a float, such as jnp.bfloat16; got {jnp.dtype(dtype)}."
+            )
         # The configuration alone may refuse a model, before its weights are downloaded.
         folder = checkpoint.reading.locate(source, revision=revision, weights=False)
         self.architecture = _architecture(folder)

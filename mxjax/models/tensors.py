@@ -90,12 +90,18 @@ class Tensors:
     def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Raises unless the checkpoint holds variables of these shapes, and nothing unknown."""
         folder, left = repr(str(self.checkpoint.path)), dict(self.checkpoint.shapes)
+        usable = self.checkpoint.floating | self.checkpoint.quantised
         for name, shape in shapes.items():
             for stored in self.where(name):
                 if stored.name not in self.checkpoint:
                     raise ValueError(
                         f"{folder} lacks {stored.name!r}, which its configuration asks for. Give "
                         "the whole checkpoint of a causal language model."
+                    )
+                if stored.name not in usable:
+                    raise ValueError(
+                        f"In {folder}, {stored.name!r} holds no floats, and has no scales that "
+                        "mxjax knows. Use the original model."
                     )
                 found, wanted = self.checkpoint.shapes[stored.name], self._shape(stored, shape)
                 if found != wanted:

@@ -1,12 +1,15 @@
 """Our logits and scores against those of transformers, from the same folders."""
 
 import json
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
-from mxjax import models
+import mxjax as mx
+from mxjax import checkpoint, models
 from mxjax.models.architecture import RUNNABLE
+from mxjax.models.text import tokenizer_of
 from tests.support import quick_if
 
 torch = pytest.importorskip("torch")
@@ -15,6 +18,7 @@ transformers = pytest.importorskip("transformers")
 from tests.checkpoint import tiny  # noqa: E402
 
 TOKENS = np.random.default_rng(0).integers(0, 128, (2, 24))
+TOLERANCE = 2e-5  # Of the largest logit.
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 WINDOW = {"sliding_window": 5}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
@@ -64,18 +68,28 @@ def save(folder, kind, changes=(), dtype=torch.float32, **options):
     return folder
 
 
-def their_logits(folder, tokens=TOKENS):
-    """compressed-tensors unpacks to bfloat16, so the cast comes after loading."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+def their_logits(folder, tokens=TOKENS, **options):
+    """In float32. compressed-tensors unpacks to bfloat16 at the first call, before the cast."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", **options
+    )
     with torch.no_grad():
         model(torch.tensor(tokens[:1, :2]))
-        return model.float()(torch.tensor(tokens)).logits.numpy()
+        return torch.nn.Module.float(model)(torch.tensor(tokens)).logits.numpy()
 
 
-def assert_same_logits(folder, tokens=TOKENS, tolerance=2e-5):
+def assert_same_logits(folder, tokens=TOKENS):
     expected = their_logits(folder, tokens)
-    atol = tolerance * np.abs(expected).max()
+    atol = TOLERANCE * np.abs(expected).max()
     np.testing.assert_allclose(models.load(folder)(tokens), expected, atol=atol, rtol=0)
+
+
+def assert_same_logits_in_most_windows(folder):
+    """A last bit may tip an activation's rounding, and so change the rest of its window."""
+    tokens = TOKENS.reshape(12, 4)
+    expected = their_logits(folder, tokens)
+    errors = np.abs(models.load(folder)(tokens) - expected).max((1, 2))
+    assert np.sum(errors < TOLERANCE * np.abs(expected).max()) >= 9
 
 
 def test_every_family_that_runs_has_a_case():
@@ -105,3 +119,47 @@ def test_what_a_configuration_leaves_out_has_the_default_of_transformers(kind):
     sizes |= {"num_hidden_layers": 30, "intermediate_size": 4096, "max_position_embeddings": 1024}
     whole = json.loads(transformers.AutoConfig.for_model(kind, **sizes).to_json_string())
     assert models.Architecture.of(whole) == models.Architecture.of(sizes | {"model_type": kind})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "EleutherAI/pythia-70m"]
+)
+def test_published_models(name):
+    text, theirs = topics["assignment"], transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer_of(name).encode(text, add_special_tokens=False).ids[:64]
+    assert tokens == theirs.encode(text, add_special_tokens=False)[:64]
+    expected = their_logits(name, np.array([tokens]), dtype=torch.float32)
+    atol = 1e-4 * np.abs(expected).max()
+    np.testing.assert_allclose(models.stream(name)([tokens]), expected, atol=atol, rtol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case, format, activations",
+    [
+        ("llama", "mxfp4", "mxfp4"),
+        ("llama", "mxfp6_e2m3", "mxfp8"),
+        ("qwen3_moe", "mxfp4", False),
+        ("gpt_oss", "mxfp4", False),
+    ],
+)
+def test_converted_folders(case, format, activations, tmp_path):
+    """MX values are exact in bfloat16, so these differ by the order of their sums alone."""
+    plain = save(tmp_path / "plain", *CASES[case], dtype=torch.bfloat16)
+    checkpoint.convert(plain, packed := tmp_path / "packed", format, activations=activations)
+    layer = models.stream(packed).layers[0]
+    assert layer.linear(*layer.groups[3].paths).kernel[...].format.name == format
+    assert_same_logits_in_most_windows(packed)
+
+
+@pytest.mark.exhaustive
+def test_nvfp4_activations_under_their_static_scales(tmp_path):
+    """Powers of two for tensor scales keep the weights exact in bfloat16. Some inputs clip."""
+    plain = checkpoint.load(save(tmp_path / "plain", *CASES["llama"], dtype=torch.bfloat16))
+    tensors, quantizer = dict(plain), mx.Quantizer("nvfp4", tensor_scale=2.0**-11)
+    for name in filter(lambda name: name.endswith("_proj.weight"), plain):
+        tensors[name] = mx.quantize(plain[name], quantizer)
+        tensors[name.replace("weight", "input_global_scale")] = np.float32([700 + ("mlp" in name)])
+    checkpoint.save(packed := tmp_path / "packed", tensors, base=plain.path, activations=True)
+    assert_same_logits_in_most_windows(packed)
