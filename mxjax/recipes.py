@@ -1,6 +1,7 @@
 """Published training recipes. Each runs its quantised matmuls on the `hardware` it is given."""
 
 from mxjax._src.training.recipes import (
+    deepseek,
     mxfp4_amd,
     mxfp4_tseng,
     mxfp8,
@@ -13,6 +14,7 @@ from mxjax._src.training.recipes import (
 )
 
 __all__ = [
+    "deepseek",
     "mxfp4_amd",
     "mxfp4_tseng",
     "mxfp8",

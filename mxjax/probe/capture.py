@@ -18,7 +18,7 @@ import numpy as np
 
 from mxjax._src.choices import check_choice
 from mxjax._src.files import PathLike, new_file_or_folder
-from mxjax._src.units.devices import MODELS
+from mxjax._src.units.builtin import MODELS
 from mxjax._src.units.files import check_version
 from mxjax._src.units.model import Input, Model
 from mxjax.probe import questions

@@ -9,7 +9,8 @@ import numpy as np
 
 from mxjax._src.files import PathLike
 from mxjax._src.formats import ELEMENTS, Format, as_format
-from mxjax._src.units.devices import MODELS, as_model
+from mxjax._src.units.builtin import MODELS
+from mxjax._src.units.devices import as_model
 from mxjax._src.units.model import Evidence, Input, Model, attested
 from mxjax.probe import capture, nans, questions, search
 from mxjax.probe.jobs import Dot

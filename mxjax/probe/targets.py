@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mxjax import isa
 from mxjax._src.formats import ELEMENTS, NARROW_SCALES
-from mxjax._src.units.devices import MODELS
+from mxjax._src.units.builtin import MODELS
 from mxjax._src.units.model import Input
 from mxjax.isa.matrix import MatrixInstruction
 from mxjax.isa.narrow import Conversion

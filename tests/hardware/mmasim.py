@@ -6,11 +6,14 @@ from mmasim.nv_ptx import sim as nvidia
 
 
 def unit_of(device, instruction):
+    tcgen05 = nvidia.TCGen05MMABlockScale if "block" in instruction else nvidia.TCGen05MMA
     return {
+        "volta": lambda: nvidia.MMA("Volta", instruction),
+        "ampere": lambda: nvidia.MMA("Ampere", instruction),
         "ada": lambda: nvidia.MMA("Ada Lovelace", instruction),
         "hopper": lambda: nvidia.WGMMA("Hopper", instruction),
         "gfx942": lambda: amd.MFMA("CDNA3", instruction),
-        "blackwell": lambda: nvidia.TCGen05MMABlockScale("Blackwell", f"m128n8{instruction}"),
+        "blackwell": lambda: tcgen05("Blackwell", f"m128n8{instruction}"),
     }[device]()
 
 

@@ -7,6 +7,7 @@ product's data cannot hide here.
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 
 from tests.reference import LAYOUTS, TWO, log2, value
@@ -25,6 +26,20 @@ AMD = NVIDIA | {
 F8F6F4 = NVIDIA | {"F2": 25, "Fc": 25, "Fo": 23}
 MXF4 = F8F6F4 | {"L": 64, "G": 16, "rule": "scale", "Emin": -139, "F2": 35, "Fc": 35}
 GFX1250 = AMD | {"L": 64, "G": 16, "m1": RD, "F3": 31, "Fn": None}
+CDNA = AMD | {"L": 8, "F1": 24, "drop": None, "Pinf": True}
+SIXTEEN_BITS = {
+    "volta": NVIDIA | {"L": 4, "Emin": -131, "F2": 23, "Fc": 23, "Fo": 23},
+    **dict.fromkeys(["ampere", "ada"], F8F6F4 | {"L": 8, "Emin": -132, "F2": 24, "Fc": 24}),
+    **dict.fromkeys(["hopper", "blackwell"], F8F6F4 | {"L": 16}),
+    **dict.fromkeys(["gfx942", "gfx950"], CDNA),
+}
+SIXTEEN_BITS |= {
+    f"{name}_f16": p | {"half": True, "Fo": 10, "mo": RNE, "Emin": p["Emin"] + 112}
+    for name, p in SIXTEEN_BITS.items()
+    if p is not CDNA
+}
+# The type that holds each wide element, and its least exponent.
+WIDE = {"float16": (np.float16, -14), "bfloat16": (ml_dtypes.bfloat16, -126), "tf32": ("f4", -126)}
 UNITS = {
     "ada": NVIDIA | {"L": 16, "Emin": -132, "F2": 13, "Fc": 13, "Fo": 13},
     "hopper": NVIDIA | {"F2": 13, "Fc": 13, "Fo": 13},
@@ -40,6 +55,8 @@ UNITS = {
 
 def parameters(device, a, b):
     """Those of the unit that a device uses for operands of these specifications."""
+    if a[0] in WIDE and (p := SIXTEEN_BITS.get(device)):
+        return p | {"L": p["L"] // 2, "G": min(p["G"], 4)} if a[0] == "tf32" else p
     if device == "blackwell":
         device = "blackwell_mxf4" if a[0] == b[0] == "e2m1" else "blackwell_f8f6f4"
     if device == "gfx950" and not {a[0], b[0]} & {"e4m3", "e5m2"}:
@@ -61,9 +78,17 @@ def nominal(number, format):
     return e if format == "e8m0" else max(e if number else -999, 1 - LAYOUTS[format][2])
 
 
+@np.errstate(invalid="ignore")
+def wide_values(codes, element):
+    return (codes >> 13 << 13 if element == "tf32" else codes).view(WIDE[element][0]).astype(float)
+
+
 def factors(codes, scales, spec, unsigned=False):
     """For one row: each number as a float, its nominal exponent, and its scale's exponent."""
     element, block, scale_format, _ = spec
+    if element in WIDE:
+        values, least = wide_values(codes, element).tolist(), WIDE[element][1]
+        return [(x, max(math.frexp(x)[1] - 1, least), 0) for x in values]
     out = []
     for k, code in enumerate(codes):
         x, s, e = value(int(code), element), 1.0, 0
@@ -119,10 +144,7 @@ def dot(row, column, c, p):
     nan, c = int(np.float32(c).view(np.uint32)) | 0x400000, float(c)
     if p is None:
         numbers = [c, *(x[0] * y[0] for x, y in zip(row, column, strict=True))]
-        if special := [x for x in numbers if not math.isfinite(x)]:
-            return to_bits(sum(special), 0x7FC00000)
-        total = sum(map(Fraction, numbers))
-        return to_bits(math.copysign(to_float(cut(total, lead(total) - 23, RNE)), total), None)
+        return to_bits(float32(*numbers), 0x7FC00000)
     terms = [(x * y, e + f, s + t) for (x, e, s), (y, f, t) in zip(row, column, strict=True)]
     nan = nan if p["c_nan"] else p["nan"]
     if p["half"] and math.isfinite(c):
@@ -140,7 +162,29 @@ def dot(row, column, c, p):
     return to_bits(c, nan & 0xFFFFE000 if p["half"] else nan)
 
 
-def matmul(a, a_spec, b, b_spec, c, p):
+def float32(*terms):
+    """The sum of floats, rounded once."""
+    if special := [x for x in terms if not math.isfinite(x)]:
+        return sum(special)
+    total = sum(map(Fraction, terms))
+    return math.copysign(to_float(cut(total, lead(total) - 23, RNE)), total)
+
+
+def kernel_dot(row, column, c, p, promote_every=None, split_k=1, scales=None):
+    """`scales` has, for each k, the two that are applied at promotion."""
+    size, total = promote_every or p["L"], float(c)
+    length = size * math.ceil(math.ceil(len(row) / size) / split_k)
+    for first in range(0, len(row), length):
+        own, run = 0.0, promote_every or length
+        for k in range(first, min(first + length, len(row)), run):
+            bits = dot(row[k : k + run], column[k : k + run], 0.0, p)
+            scale = float32(math.prod(scales[k])) if scales else 1.0
+            own = float32(own, scale * float(np.uint32(bits).view(np.float32)))
+        total = float32(total, own)
+    return to_bits(total + 0.0, p["nan"])
+
+
+def matmul(a, a_spec, b, b_spec, c, p, dot=dot):
     """`a` and `b` are pairs of codes and scales, both with K last."""
 
     def rows(codes, scales, spec):

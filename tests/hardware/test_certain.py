@@ -76,12 +76,7 @@ def test_the_quick_path_is_not_taken_beyond_float32(left, right):
     case = random_case(np.random.default_rng(0), scaled("e2m1"), scaled("e2m1"), "near")
     case.a[1][:], case.b[1][:], case.c[:] = left, right, -0.0
     case.a[0][0] = 8
-    many = case._replace(  # Only large matmuls try the quick path.
-        a=[np.tile(x, (64, 1)) for x in case.a],
-        b=[np.tile(x, (64, 1)) for x in case.b],
-        c=np.tile(case.c, (64, 64)),
-    )
-    found = mx.scaled_matmul(*many.arguments(), hardware="gfx950")[:6, :5]
+    found = mx.scaled_matmul(*case.repeated(64).arguments(), hardware="gfx950")[:6, :5]
     assert_same_bits(found, case.expected(reference.UNITS["gfx950_f6f4"]))
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import hardware
+from mxjax._src.units.model import attested
 from tests.checkpoint.damage import damaged_bytes, damaged_json
 from tests.support import quick_if
 
@@ -22,7 +23,7 @@ def test_models_round_trip(name, tmp_path):
 
 def test_a_file_of_version_1():
     model = hardware.load(__file__.replace("test_files.py", "model-1.json"))
-    assert model == hardware.hopper
+    assert model == attested("silicon", hardware.hopper.replace(name="hopper", paths=()))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

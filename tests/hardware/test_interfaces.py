@@ -119,8 +119,6 @@ def test_qat_runs_only_its_quantised_matmul_on_the_device():
     y, _ = jax.vjp(lambda x: mx.dot_general(x, w, MATMUL, recipe=recipe), x)
     assert_same_bits(y, product(x, w, "gfx950"))
     assert recipe.dgrad == recipe.wgrad == mx.Matmul()
-    with pytest.raises(ValueError, match="quantised operands only"):
-        mx.recipes.qat("mxfp4", hardware="gfx950")
     with pytest.raises(ValueError, match="quantises nothing"):
         mx.Recipe(hardware="gfx950")
 

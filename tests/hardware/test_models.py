@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -54,11 +55,19 @@ EVERY_PAIR = [("gfx1250", a, b) for a, b, legal in GFX1250 if legal] + [
 ]
 
 
-def check(model, p, a, b, rounds=2):
+# This compiles in a quarter of the time.
+unoptimised = jax.jit(
+    mx.scaled_matmul,
+    static_argnames="hardware",
+    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+)
+
+
+def check(model, p, a, b, rounds=2, matmul=mx.scaled_matmul):
     rng = np.random.default_rng(list(repr((a, b)).encode()))
     for style in STYLES * rounds:
         case = random_case(rng, a, b, style)
-        assert_same_bits(mx.scaled_matmul(*case.arguments(), hardware=model), case.expected(p))
+        assert_same_bits(matmul(*case.arguments(), hardware=model), case.expected(p))
 
 
 @pytest.mark.parametrize(("device", "a", "b"), QUICK, ids=str)
@@ -75,7 +84,8 @@ def test_fp16_ovfl(a, b):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("device", "a", "b"), EVERY_PAIR, ids=str)
 def test_every_pair_of_formats(device, a, b):
-    check(device, parameters(device, a, b), a, b, rounds=1)
+    """The optimiser sees each format beside itself, and here that is enough."""
+    check(device, parameters(device, a, b), a, b, 1, mx.scaled_matmul if a == b else unoptimised)
 
 
 def test_gfx1250_takes_43_combinations_for_each_block_size():
@@ -183,7 +193,9 @@ def test_changes_reach_the_paths(device):
     assert mx.scaled_matmul(a, b, hardware=model) == 1 + 2**-10
     narrow = model.replace(sum_bits=8, result_bits=8)
     assert mx.scaled_matmul(a, b, hardware=narrow) == 1
-    assert [(unit.sum_bits, unit.evidence) for unit in narrow.units] == [(8, "inferred")] * 2
+    assert [(unit.sum_bits, unit.evidence) for unit in narrow.units] == [(8, "inferred")] * len(
+        model.units
+    )
     assert model.replace(sum_bits=8, paths=model.paths).paths == model.paths
 
 
@@ -204,18 +216,11 @@ def test_ideal_breaks_a_tie_by_a_term_far_below(tail, expected):
 
 
 def test_evidence():
-    assert {name: model.evidence for name, model in hardware.MODELS.items()} == {
-        "gfx950": "silicon",
-        "gfx1250_f16": "silicon",
-        "gfx1250": "inferred",
-        "gfx942": "silicon",
-        "blackwell": "silicon",
-        "blackwell_f8f6f4": "silicon",
-        "hopper": "silicon",
-        "ada": "silicon",
-    }
+    units = [unit for model in hardware.MODELS.values() for unit in model.units]
+    assert [str(unit) for unit in units if unit.evidence != "silicon"] == ["gfx1250 (inferred)"]
+    assert all(getattr(hardware, name) is model for name, model in hardware.MODELS.items())
     saturating = hardware.gfx950.replace(fp16_ovfl=True)
-    assert [(unit.fp16_ovfl, unit.evidence) for unit in saturating.units] == [(True, "silicon")] * 2
+    assert [(unit.fp16_ovfl, unit.evidence) for unit in saturating.units] == [(True, "silicon")] * 3
     assert saturating.replace(sum_bits=20).evidence == "inferred"
     assert hardware.hopper.replace(fp16_ovfl=True).evidence == "inferred"
     assert dataclasses.replace(hardware.hopper, sum_bits=20).evidence == "inferred"

@@ -9,15 +9,19 @@ import numpy as np
 import pytest
 
 import mxjax as mx
+from tests.hardware import cases
+from tests.hardware.cases import scaled, unscaled, width
 from tests.support import VECTORS, assert_same_bits, needs_vectors, quick_if
 
 FILES = [
     path
-    for folder in ("accumulation", "amd", "blackwell")
+    for folder in ("accumulation", "amd", "blackwell", "wide")
     for path in sorted((VECTORS / folder).glob("**/*.npz"))
-    if not any(word in path.name for word in ("_cvt_", "_waves_", "fp16", "bf16"))
+    if not any(word in path.name for word in ("_cvt_", "_waves_"))
 ]
 DEVICES = {
+    "v100": "volta",
+    "a100": "ampere",
     "ada": "ada",
     "h100": "hopper",
     "hopper": "hopper",
@@ -27,10 +31,14 @@ DEVICES = {
     "gfx950": "gfx950",
     "gfx1250": "gfx1250_f16",
     "rtx5070ti": "blackwell",
+    "b200": "blackwell",
     "blackwell_mxf4": "blackwell",
     "blackwell": "blackwell_f8f6f4",
 }
 QUICK = ("_e4m3.", "e4m3_e4m3_k32", "acc16_16x16x64", "mxf4nvf4.", "gfx950_e2m1_e5m2_scale")
+QUICK += ("a100_tf32_rebuilt",)
+WIDE = {"fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
+BATCH = 1000
 
 pytestmark = needs_vectors
 
@@ -44,16 +52,30 @@ def operand(rows, side, axis):
     codes, element = rows[side], str(rows[f"{side}_format"])
     if "scale_a" in rows:
         scales, scale = rows[f"scale_{side}"], str(rows["scale_format"]).lstrip("u")
-        format = mx.Format(element, codes.shape[1] // scales.shape[1], scale)
+        spec = scaled(element, codes.shape[1] // scales.shape[1], scale)
+    elif element in WIDE or width(element) == 8:
+        spec, scales = unscaled(WIDE.get(element, element)), None
     else:
-        format = mx.Format(element, None if mx.Format(element).element.bits == 8 else 32)
-        scales = format.block and np.full_like(codes[:, ::32], 127)
-    scales = None if scales is None else np.expand_dims(scales, -3 - axis)
-    return mx.MXArray.from_codes(np.expand_dims(codes, -3 - axis), scales, format, axis)
+        spec, scales = scaled(element), np.full_like(codes[:, ::32], 127)
+    # Zeros add nothing, and under one depth many files share their compiled code.
+    depth = 32 if element in WIDE else max(codes.shape[1], 128)
+    codes = np.expand_dims(np.pad(codes, [(0, 0), (0, depth - codes.shape[1])]), -3 - axis)
+    if scales is not None:
+        padding = [(0, 0), (0, depth // spec[1] - scales.shape[1])]
+        scales = np.expand_dims(np.pad(scales, padding), -3 - axis)
+    return cases.operand(codes, scales, spec, axis)
 
 
 def floats(bits):
     return bits.view(f"f{bits.itemsize}")[:, None, None]
+
+
+def batches(path):
+    """A file's arrays in runs of one length. The last run starts again from the first row."""
+    arrays = dict(np.load(path))
+    for start in range(0, count := len(arrays["d"]), BATCH):
+        index = np.arange(start, start + BATCH) % count
+        yield {key: x[index] if x.ndim else x for key, x in arrays.items()}
 
 
 @pytest.mark.parametrize(
@@ -65,19 +87,17 @@ def floats(bits):
     ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_every_row(path):
-    rows = np.load(path)
-    a, b, c = operand(rows, "a", -1), operand(rows, "b", -2), floats(rows["c"])
-    if path.name.startswith("b200"):  # The legacy instruction: shorter steps, and c added after.
-        legacy = mx.hardware.blackwell.replace(products_per_step=16)
-        found = np.asarray(mx.scaled_matmul(a, b, hardware=legacy)) + c
-        return assert_same_bits(found, floats(rows["d"]))
     device = next(device for start, device in DEVICES.items() if path.name.startswith(start))
-    for key in {"d", "d_ovfl"} & set(rows):
-        model = mx.hardware.MODELS[device]
-        if key == "d_ovfl" or "fp16_ovfl" in rows:
-            model = model.replace(fp16_ovfl=True)
-        found = np.asarray(mx.scaled_matmul(a, b, c, hardware=model))
-        assert_same_bits(found, floats(rows[key]).astype(np.float32))
+    model = mx.hardware.MODELS[device + "_f16" * ("fp16_acc16" in path.name)]
+    if "mmasync" in path.name:  # The legacy instruction: shorter steps, and c added after.
+        model = mx.hardware.Kernel(model.replace(products_per_step=16), promote_every=32)
+    for rows in batches(path):
+        a, b, c = operand(rows, "a", -1), operand(rows, "b", -2), floats(rows["c"])
+        for key in {"d", "d_ovfl"} & set(rows):
+            saturating = key == "d_ovfl" or "fp16_ovfl" in rows
+            hardware = model.replace(fp16_ovfl=True) if saturating else model
+            found = mx.scaled_matmul(a, b, c, hardware=hardware)
+            assert_same_bits(found, floats(rows[key]).astype(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +111,7 @@ def test_every_row(path):
     ids=lambda path: path.stem,
 )  # fmt: skip
 def test_amds_results_are_the_exact_sum_where_they_are_certain(path):
-    rows = np.load(path)
+    [rows] = batches(path)
     arguments = operand(rows, "a", -1), operand(rows, "b", -2), floats(rows["c"])
     sure = np.asarray(mx.hardware.certain(*arguments, hardware="gfx950"))
     exact = np.asarray(mx.scaled_matmul(*arguments, hardware="ideal"))
@@ -103,16 +123,16 @@ def test_amds_results_are_the_exact_sum_where_they_are_certain(path):
 def test_no_row_is_missing():
     counts = collections.Counter()
     for path in FILES:
-        counts[path.name.split("_")[0] if is_recorded(path) else "generated"] += len(
-            np.load(path)["d"]
-        )
+        source = path.name.split("_")[0] if is_recorded(path) else "generated"
+        counts["wide" if path.parent.name == "wide" else source] += len(np.load(path)["d"])
     assert counts == {
         "ada": 10_000,
         "h100": 10_000,
         "b200": 10_000,
         "mi300x": 84,
-        "mi350x": 12 + 3,
+        "mi350x": 12 + 3 + 5 + 3,
         "gfx1250": 309,
         "rtx5070ti": 39_936,
-        "generated": 55_000 + 24_650 + 1_600,
+        "generated": 55_000 + 24_650 + 1_600 + 4_000,
+        "wide": 130_120,
     }

@@ -106,6 +106,15 @@ def nv(tiled=False, stochastic=False, four_over_six=False, eden=False):
     return quantise
 
 
+def fp8(tiled=False):
+    def quantise(x, noise=None):
+        view, back = blocks(x, 128, tiled)
+        scale = stored(over_blocks(np.max, abs(view)) / 448)
+        return stored(back(to_grid(view / scale, "e4m3") * scale))
+
+    return quantise
+
+
 def same(x, noise=None):
     return x
 
@@ -125,6 +134,7 @@ EVEN, EVEN_TILES = mx("e2m1", "even"), mx("e2m1", "even", tiled=True)
 RECIPES = {
     "ocp": (*[both(mx("e4m3", "floor"))] * 3, "original"),
     "mxfp8": (*[both(mx("e4m3", "rceil"))] * 3, "original"),
+    "deepseek": (*[(fp8(), fp8(tiled=True), None)] * 2, both(fp8()), "requantised"),
     "qat": ((same, mx("e2m1", "floor"), None), both(same), both(same), "requantised"),
     "nvfp4": (
         (nv(), nv(tiled=True), None),

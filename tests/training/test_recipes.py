@@ -63,7 +63,7 @@ def test_every_recipe_runs_on_a_device(name):
         )
         for h in (device, None)
     )
-    assert RECIPES[name](hardware=device).wgrad.hardware.name == device
+    assert RECIPES[name](hardware=device).wgrad.hardware.name.startswith(device)
     for a, b in zip(on_device, plain, strict=True):
         np.testing.assert_allclose(a, b, atol=0.01)
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from mxjax._src.formats.element import Codebook, Element
+from mxjax._src.formats.element import TF32, Codebook, Element
 from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN, bits_of, from_bits, to_bits
 from mxjax._src.xla.tables import look_up
 
@@ -17,6 +17,8 @@ def decode(codes: Array, element: Element) -> tuple[Array, Array]:
         unused = [np.nan] * ((1 << element.bits) - len(element.values))
         bits = look_up(np.array([*element.values, *unused], np.float32).view(np.int32), codes)
         return bits & SIGN, bits & MAGNITUDE
+    if element == TF32:
+        return codes & SIGN, codes & MAGNITUDE & (-1 << TF32.ignored_bits)
     if element.exponent_bits == 8:  # A float32's leading bits, but for E8M0's least value.
         magnitude = codes << 23 - element.mantissa_bits & MAGNITUDE
         if element.signed:
@@ -42,6 +44,8 @@ def decode(codes: Array, element: Element) -> tuple[Array, Array]:
 
 def attach_sign(sign: Array, code: Array, element: Element) -> Array:
     """The code of a value, from its sign bit and the code of its magnitude."""
+    if element == TF32:
+        return sign | (code << TF32.ignored_bits)
     if element.twos_complement:
         return jnp.where(sign < 0, -code, code) & (1 << element.bits) - 1
     negative = sign < 0 if element.has_negative_zero else (sign < 0) & (code > 0)

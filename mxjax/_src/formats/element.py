@@ -63,7 +63,7 @@ class Element:
             raise ValueError(f"This element has no codes to spare for specials={specials!r}.")
         bias = 2 ** (exponent_bits - 1) - 1 if bias is None else bias
         values = (exponent_bits, mantissa_bits, bias, specials, signed, twos_complement)
-        for field, value in zip(dataclasses.fields(self), values, strict=True):
+        for field, value in zip(dataclasses.fields(Element), values, strict=True):
             object.__setattr__(self, field.name, value)
 
     @classmethod
@@ -131,12 +131,14 @@ class Element:
     @property
     def name(self) -> str:
         """The usual name, such as `"e2m1"`; for other formats, the call that builds them."""
-        return name_of(self, ELEMENTS | SCALES) or repr(self)
+        return name_of(self, ELEMENTS | SCALES | WIDE) or repr(self)
 
     @property
     def grid(self) -> np.ndarray:
         """Every finite value, as float32 in rising order."""
-        values = np.array([self.value(code) for code in range(self.max_code + 1)], np.float32)
+        field, fraction = np.divmod(np.arange(self.max_code + 1), 1 << self.mantissa_bits)
+        significand = (field > 0) + fraction / (1 << self.mantissa_bits)
+        values = np.ldexp(significand, np.maximum(field, 1) - self.bias).astype(np.float32)
         return np.concatenate([-values[:0:-1], values]) if self.signed else values
 
     def neighbours(self, x: Array) -> tuple[Array, Array]:
@@ -185,8 +187,29 @@ class Codebook(Element):
         return f"Element.codebook([{', '.join(map(str, self.grid))}])"
 
 
+@dataclasses.dataclass(frozen=True, init=False)
+class TensorFloat(Element):
+    """TF32. Its code is a whole float32 word, of which the lowest bits are ignored."""
+
+    ignored_bits: int
+
+    def __init__(self) -> None:
+        super().__init__(8, 10, specials="ieee")
+        vars(self).update(ignored_bits=13)
+
+    @property
+    def bits(self) -> int:
+        return 32
+
+    @property
+    def nan_code(self) -> int:
+        return self.magnitude_mask << self.ignored_bits
+
+
 def element_from_fields(fields: dict[str, Any]) -> Element:
     """Undoes `dataclasses.asdict`."""
+    if "ignored_bits" in fields:
+        return TF32
     return Codebook(fields["values"]) if "values" in fields else Element(**fields)
 
 
@@ -209,6 +232,10 @@ ELEMENTS = {
 # E8M0 alone has no zero: code 0 is 2^-127. It is therefore handled as an exponent, never decoded.
 E8M0 = Element(8, 0, specials="nan", signed=False)
 FLOAT32, BFLOAT16 = Element(8, 23, specials="ieee"), Element(8, 7, specials="ieee")
+FLOAT16, TF32 = Element(5, 10, specials="ieee"), TensorFloat()
+
+# Elements that need no scale, and take none.
+WIDE = {"float16": FLOAT16, "bfloat16": BFLOAT16, "tf32": TF32}
 
 # Those that matrix units take.
 NARROW_SCALES = {
@@ -216,11 +243,7 @@ NARROW_SCALES = {
     "e4m3": ELEMENTS["e4m3"],
     "e5m3": Element(5, 3, specials="nan", signed=False),
 }
-SCALES = NARROW_SCALES | {
-    "float16": Element(5, 10, specials="ieee"),
-    "bfloat16": BFLOAT16,
-    "float32": FLOAT32,
-}
+SCALES = NARROW_SCALES | {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
 
 ML_DTYPES = {
     "e4m3": "float8_e4m3fn",
@@ -233,5 +256,6 @@ ML_DTYPES = {
     "e5m2fnuz": "float8_e5m2fnuz",
     "e8m0": "float8_e8m0fnu",
     "e5m3": "float8_e5m3fnu",
+    "tf32": "float32",
     **{name: name for name in ("float16", "bfloat16", "float32")},
 }

@@ -102,6 +102,16 @@ def signed_bits(value: Array) -> Array:
     return from_float64(jnp.abs(value)) | jnp.where(jnp.signbit(value), jnp.int32(SIGN), 0)
 
 
+def add_to_odd(x: Array, y: Array) -> Array:
+    """A finite float64 sum, with its last bit set if it is inexact, so it can be rounded again."""
+    total = x + y
+    y_part = total - x
+    error = (x - (total - y_part)) + (y - y_part)  # Knuth's two-sum.
+    bits = lax.bitcast_convert_type(total, jnp.int64)
+    toward_zero = bits - ((error < 0) != (total < 0))
+    return lax.bitcast_convert_type(jnp.where(error == 0, bits, toward_zero | 1), jnp.float64)
+
+
 def lowest_bit(magnitude: Array) -> Array:
     """The exponent of the lowest set bit of a normal number; below -126 for a subnormal one."""
     significand = magnitude | MIN_NORMAL

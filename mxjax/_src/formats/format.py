@@ -12,6 +12,7 @@ from mxjax._src.formats.element import (
     ELEMENTS,
     NARROW_SCALES,
     SCALES,
+    WIDE,
     Codebook,
     Element,
     element_from_fields,
@@ -25,7 +26,7 @@ class Format:
     """A microscaling format. A value is `element * block scale * tensor scale`.
 
     Attributes:
-        element: An `Element` or its name.
+        element: An `Element` or its name. `"bfloat16"`, `"float16"` and `"tf32"` take no scales.
         block: Elements per scale; `(rows, columns)` for tiles over the last two axes; or `None`
             for no block scales.
         scale: Format of the block scales: `"e8m0"`, `"e4m3"`, `"e5m3"`, `"float32"`, `"bfloat16"`,
@@ -52,6 +53,10 @@ class Format:
         tensor_scale: bool = False,
     ) -> None:
         element = _checked_element(element)
+        if element in WIDE.values() and (block is not None or tensor_scale):
+            raise ValueError(
+                f"{element.name} takes no scales. Use the format {element.name!r}, or block=None."
+            )
         if block is None:
             if scale not in (None, "e8m0", E8M0):
                 raise ValueError(f"scale={scale!r} needs blocks to scale. Give a block size.")
@@ -90,9 +95,14 @@ class Format:
 
     @property
     def narrow(self) -> bool:
-        """Whether it is of the kind that matrix units take, whose products are exact in float32."""
+        """Whether elements and scales are small floats, whose products are exact in float32."""
         scales = None, *NARROW_SCALES.values()
-        return self.scale in scales and not isinstance(self.element, Codebook)
+        return self.scale in scales and not (self.wide or isinstance(self.element, Codebook))
+
+    @property
+    def wide(self) -> bool:
+        """Whether it is bfloat16, float16 or TF32."""
+        return self.element in WIDE.values()
 
     @property
     def power_of_two(self) -> bool:
@@ -121,9 +131,9 @@ class Format:
 
 def _checked_element(element: Element | str) -> Element:
     if not isinstance(element, Element):
-        check_choice("element format", element, ELEMENTS)
-        return ELEMENTS[element]
-    if isinstance(element, Codebook):
+        check_choice("element format", element, names := ELEMENTS | WIDE)
+        return names[element]
+    if isinstance(element, Codebook) or element in WIDE.values():
         return element
     if element.bits > 8 or not element.signed:
         raise ValueError(f"Elements must be signed and at most 8 bits wide; got {element}.")
@@ -179,6 +189,7 @@ FORMATS = {
     "fp8_e5m2fnuz": Format("e5m2fnuz", block=None, tensor_scale=True),
 }
 _NAMES = FORMATS | {"mxfp8": FORMATS["mxfp8_e4m3"], "nf4": Format("nf4", 64, "float32")}
+_NAMES |= {name: Format(name, None) for name in WIDE}
 
 
 def as_format(format: Format | str) -> Format:

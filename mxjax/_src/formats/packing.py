@@ -54,7 +54,8 @@ def _shift(x: Array, bits: int, word: int, direction: int, axis: int) -> Array:
 def pack(codes: Array, bits: int, axis: int = -1) -> Array:
     """Packs codes of `bits` bits along an axis, counted from the end."""
     common = math.gcd(bits, 32)
-    runs = split_axis(materialize(codes.astype(jnp.uint8)), axis, 32 // common).astype(jnp.uint32)
+    stored = materialize(codes.astype(f"u{(bits + 7) // 8}"))
+    runs = split_axis(stored, axis, 32 // common).astype(jnp.uint32)
     words = [
         _shift(runs, bits, word, 1, axis).sum(axis, dtype=jnp.uint32)
         for word in range(bits // common)
@@ -70,4 +71,5 @@ def unpack(words: Array, bits: int, length: int, axis: int = -1) -> Array:
         _shift(lax.index_in_dim(runs, word, runs.ndim + axis), bits, word, -1, axis)
         for word in range(count)
     ]
-    return join_axes(functools.reduce(jnp.bitwise_or, pieces) & (1 << bits) - 1, axis, length)
+    mask = np.uint32((1 << bits) - 1)
+    return join_axes(functools.reduce(jnp.bitwise_or, pieces) & mask, axis, length)

@@ -31,13 +31,16 @@ def round_to_grid(
     To saturate, limit the magnitude beforehand. To overflow, limit the code afterwards.
 
     Args:
-        magnitude: Bit patterns of numbers from 0 to 2^100.
+        magnitude: Bit patterns of numbers from 0 to 2^100, or to the largest of a wide element.
         element: The target format.
         rounding: Which neighbour to take.
         random_bits: For stochastic rounding, uint32. As on AMD's chips, the top
             `23 - mantissa_bits` bits are added just below the last kept bit, and the sum is cut.
     """
     dropped = 23 - element.mantissa_bits
+    if element.exponent_bits == 8:  # Its codes are a float32's leading bits, subnormals included.
+        code = (magnitude + _offset(rounding, magnitude, dropped, True, random_bits)) >> dropped
+        return Rounded(code << dropped, code)
     lowest = bits_of(2.0**element.emin)
     binade = jnp.maximum(magnitude & INF, lowest)
     binades_below = binade - lowest >> dropped  # The code at which this binade starts counting.
@@ -52,21 +55,30 @@ def round_to_grid(
     # The other modes add an offset below the last kept bit of the significand, and cut.
     shift = binade - (magnitude & INF) >> 23
     whole = magnitude & MIN_NORMAL - 1 | MIN_NORMAL
-    significand, half = lax.shift_right_logical(whole, shift), 1 << dropped - 1
-    offset: Array | int
-    match rounding:
-        case "truncate":
-            offset = 0
-        case "nearest_away":
-            offset = half
-        case "nearest_toward_zero":
-            offset = half - (significand << shift == whole).astype(jnp.int32)
-        case "stochastic":
-            assert random_bits is not None
-            offset = to_bits(random_bits >> 32 - dropped)
-    steps = significand + offset >> dropped
+    significand = lax.shift_right_logical(whole, shift)
+    exact = (significand << shift) == whole
+    steps = (significand + _offset(rounding, significand, dropped, exact, random_bits)) >> dropped
     step = from_bits(binade - (element.mantissa_bits << 23))
     return Rounded(to_bits(steps.astype(jnp.float32) * step), steps + binades_below)
+
+
+def _offset(
+    rounding: Mode, number: Array, dropped: int, exact: Array | bool, random_bits: Array | None
+) -> Array | int:
+    """What to add to a whole number before its lowest bits are dropped. It may not be `exact`."""
+    half = 1 << (dropped - 1)
+    match rounding:
+        case "truncate":
+            return 0
+        case "nearest_away":
+            return half
+        case "nearest_even":
+            return half - 1 + ((number >> dropped) & 1)
+        case "nearest_toward_zero":
+            return half - jnp.asarray(exact, jnp.int32)
+        case "stochastic":
+            assert random_bits is not None
+            return to_bits(random_bits >> (32 - dropped))
 
 
 def round_to_table(x: Array, book: Codebook, rounding: Mode, random_bits: Array | None) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from mxjax._src.formats import codes, floats
-from mxjax._src.formats.element import BFLOAT16, E8M0, FLOAT32, Codebook, Element
+from mxjax._src.formats.element import E8M0, FLOAT32, Codebook, Element
 from mxjax._src.formats.floats import INF, MAX_FINITE, NAN, SIGN, bits_of, from_bits, to_bits
 from mxjax._src.formats.format import Format
 from mxjax._src.formats.rounding import round_to_grid
@@ -32,11 +32,8 @@ def nearest_code(magnitude: Array, scale: Element) -> Array:
     """The code of the scale nearest to a finite magnitude, with ties to even, saturating."""
     if scale == FLOAT32:
         return magnitude
-    if scale in (E8M0, BFLOAT16):
-        bits = floats.normalize(magnitude) if scale == E8M0 else magnitude
-        dropped = 23 - scale.mantissa_bits
-        half, odd = 1 << (dropped - 1), (bits >> dropped) & 1
-        return jnp.clip((bits + half - 1 + odd) >> dropped, 0, scale.max_code)
+    if scale == E8M0:
+        return jnp.clip(round_to_grid(floats.normalize(magnitude), scale).code, 0, scale.max_code)
     return round_to_grid(jnp.minimum(magnitude, bits_of(scale.max)), scale).code
 
 
@@ -89,6 +86,8 @@ class Scales(NamedTuple):
 
         `near` promises that no E8M0 scale is far below its block's values.
         """
+        if self.format.wide:
+            return magnitude
         if not self.format.narrow:
             divisor = self.wide_block() * self.wide_tensor()
             inverse = materialize(jnp.where(divisor > 0, 1 / divisor, 0))
@@ -109,6 +108,8 @@ class Scales(NamedTuple):
 
         `in_range` promises that the elements come from a quantiser, so all products are finite.
         """
+        if self.format.wide:
+            return jnp.where(magnitude > INF, NAN, sign | magnitude)
         if not self.format.narrow:
             return _product(sign | magnitude, self.wide_block())
         if not self.format.power_of_two:

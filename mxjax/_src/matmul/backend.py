@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
+from mxjax._src.formats.element import BFLOAT16
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.xla.fusion import materialize, transposed
 
@@ -21,8 +22,10 @@ def cpu_multiplies_bfloat16() -> bool:
 
 def _fits_bfloat16(x: Operand) -> bool:
     """Whether an operand, without its tensor scale, has at most eight significant bits."""
-    if x.format is None or not x.format.narrow:
-        return x.format is None and x.dtype == jnp.bfloat16
+    if x.format is None:
+        return x.dtype == jnp.bfloat16
+    if not x.format.narrow:
+        return x.format.element == BFLOAT16
     element, scale = x.format.element, x.format.scale
     scale_bits = scale.mantissa_bits + 1 if scale and scale.mantissa_bits else 0
     return element.mantissa_bits + 1 + scale_bits <= 8

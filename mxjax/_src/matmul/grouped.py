@@ -18,7 +18,7 @@ from mxjax._src.matmul import backend
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.matmul.ops import accumulated, rescaled
 from mxjax._src.quantize.ops import shared_tensor_scale
-from mxjax._src.units.devices import Arithmetic
+from mxjax._src.units.devices import Arithmetic, Device
 from mxjax._src.units.model import Model
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
@@ -162,8 +162,10 @@ def _over_rows(
     zeros = jnp.zeros_like(groups.sizes, jnp.float32, (a.shape[-1], b.shape[-1]))
 
     def add(pair: list[Operand], rows: Array, total: Array | None) -> Array:
-        left, right = (_cut(x, (rows + run - 1) // run * run) for x in pair)
-        return accumulated(left, right, total, hardware, cpu)
+        length = jnp.minimum((rows + run - 1) // run * run, pair[0].shape[0])
+        # A device takes a codebook only beside wide values, whose padding is zero.
+        left, right = pair if isinstance(hardware, Device) else (_cut(x, length) for x in pair)
+        return accumulated(left, right, total, hardware, cpu, length)
 
     def whole(x: Operand, first: Array, end: Array) -> Operand:
         tiles = first + jnp.arange(-(-groups.rows // groups.tile))

@@ -14,29 +14,40 @@ from jax.typing import ArrayLike
 from mxjax._src.formats import floats
 from mxjax._src.matmul import backend, units
 from mxjax._src.matmul.operand import Operand
-from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.blocks import align_leading
-from mxjax._src.quantize.ops import FLOATS, dequantize_tangent, weighted
+from mxjax._src.quantize.ops import FLOATS, checked_floats, dequantize_tangent, weighted
 from mxjax._src.quantize.torch_tensors import from_torch
-from mxjax._src.units.devices import Arithmetic, HardwareLike, as_arithmetic, as_model
+from mxjax._src.units.devices import Arithmetic, Device, HardwareLike, as_arithmetic, as_device
 from mxjax._src.units.matmul import CPU_TILES, LARGE_TILES, certain_outputs, multiply
-from mxjax._src.units.model import Model
 from mxjax._src.xla.primitive import Primitive
 from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
 
 def scaled_matmul(
-    a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: HardwareLike = None
+    a: MXArray | ArrayLike,
+    b: MXArray | ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    hardware: HardwareLike = None,
 ) -> Array:
-    """`c + a @ b` in float32, for quantised matrices.
+    """`c + a @ b` in float32, for quantised or 16-bit matrices.
 
     Args:
-        a: Shape `[..., M, K]`, blocked along axis -1.
-        b: Shape `[..., K, N]`, blocked along axis -2. Leading axes broadcast.
+        a: Shape `[..., M, K]`: an `MXArray` blocked along axis -1, or bfloat16 or float16.
+        b: Shape `[..., K, N]`, likewise along axis -2. Leading axes broadcast. Where only one
+            operand has a 16-bit type or TF32, a device gets the other decoded to that.
         c: The accumulator's starting value, which broadcasts to `[..., M, N]`. Tensor scales
             multiply the finished accumulator, so operands that have them take no `c`.
         hardware: How products are added: `None` for the backend's own float32 matmul, `"ideal"` for
-            the exact sum rounded once, or a `mxjax.hardware.Model` or its name.
+            the exact sum rounded once, a `mxjax.hardware.Model` or its name, or a `Kernel`.
+
+    Returns:
+        float32 `[..., M, N]`.
+
+    Raises:
+        TypeError: If an operand is float32, or no float at all.
+        ValueError: If the shapes do not fit, or the device cannot multiply these formats.
 
     Examples:
         >>> from mxjax import quantize
@@ -48,7 +59,13 @@ def scaled_matmul(
     return matmul(*checked_operands(a, b, c), hardware=as_arithmetic(hardware))
 
 
-def certain(a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Model | str) -> Array:
+def certain(
+    a: MXArray | ArrayLike,
+    b: MXArray | ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    hardware: Device | str,
+) -> Array:
     """For each output of `scaled_matmul`, whether the unit reaches it without ever rounding.
 
     Such an output is the exact sum. It holds for any grouping, order and rounding modes, given
@@ -61,7 +78,7 @@ def certain(a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Mod
         >>> print(certain(a, quantize(jnp.ones((2, 1)), "mxfp8", axis=0), hardware="gfx950").T)
         [[ True False]]
     """
-    return _certain_p(*checked_operands(a, b, c), model=as_model(hardware, "certain"))[0]
+    return _certain_p(*checked_operands(a, b, c), device=as_device(hardware, "certain"))[0]
 
 
 def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmetic) -> Array:
@@ -70,28 +87,18 @@ def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmet
 
 
 def checked_operands(
-    a: MXArray, b: MXArray, c: ArrayLike | None
+    a: MXArray | ArrayLike, b: MXArray | ArrayLike, c: ArrayLike | None
 ) -> tuple[Operand, Operand, Array | None]:
     """The arguments of `scaled_matmul`, once they are known to fit together."""
-    for name, x, axis in (("a", a, -1), ("b", b, -2)):
-        if not isinstance(x, MXArray):
-            raise TypeError(
-                f"{name} must be an MXArray; got {type(x).__name__}. Call "
-                f"quantize({name}, format, axis={axis}), or use dot_general with a recipe."
-            )
-        x.check()
-        if x.ndim < 2:
-            raise ValueError(f"{name} must have two axes or more; got {x}. Reshape it first.")
-    a, b = along(a, -1), along(b, -2)
-    if a.shape[-1] != b.shape[-2]:
+    x, y = operands = _checked_operand("a", a, -1), _checked_operand("b", b, -2)
+    if x.shape[-1] != y.shape[-2]:
         raise ValueError(
-            f"Shapes must be [..., M, K] and [..., K, N]; got {a.shape} and {b.shape}."
+            f"Shapes must be [..., M, K] and [..., K, N]; got {x.shape} and {y.shape}."
         )
-    shape = (*jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    operands = Operand(a, axis=-1), Operand(b, axis=-2)
+    shape = (*jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     if c is None:
         return *operands, None
-    if a.tensor_scale is not None or b.tensor_scale is not None:
+    if x.multiplier() is not None or y.multiplier() is not None:
         raise ValueError(
             "Tensor scales multiply the finished accumulator, so they would scale c too. "
             "Add c to the result instead."
@@ -105,6 +112,22 @@ def checked_operands(
     return *operands, c
 
 
+def _checked_operand(name: str, x: MXArray | ArrayLike, axis: int) -> Operand:
+    if isinstance(x, MXArray):
+        x.check()
+    elif (x := checked_floats(x)).dtype == jnp.float32:
+        raise TypeError(
+            f"{name} must be an MXArray, bfloat16 or float16; got float32. Call quantize({name}, "
+            f"format, axis={axis}), where the format may be 'tf32', or use dot_general with a "
+            "recipe."
+        )
+    if x.ndim < 2:
+        raise ValueError(
+            f"{name} must have two axes or more; got shape {x.shape}. Reshape it first."
+        )
+    return Operand(along(x, axis) if isinstance(x, MXArray) else x, axis=axis)
+
+
 def along(x: MXArray, axis: int) -> MXArray:
     """`x` blocked along `axis`. Only scales that favour no axis allow a change."""
     if x.axis == axis:
@@ -113,7 +136,7 @@ def along(x: MXArray, axis: int) -> MXArray:
     if not per_row and x.format.block is None and x.format.element.bits == 8:
         return dataclasses.replace(x, axis=axis, length=x.shape[axis])
     if not per_row and (x.format.block is None or x.format.tiled and axis >= -2):
-        return MXArray.from_codes(x.codes, x.scales, x.format, axis, x.tensor_scale)
+        return MXArray.from_codes(load(x, x.length), x.scales, x.format, axis, x.tensor_scale)
     raise ValueError(
         f"{x} is scaled along axis {x.axis}, but this matmul contracts its axis {axis}. "
         f"Quantise it with axis={axis}."
@@ -124,13 +147,21 @@ def _product(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu:
     return rescaled(accumulated(a, b, c, hardware, cpu), a, b, hardware)
 
 
-def accumulated(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu: bool) -> Array:
-    """The finished accumulator, for the inside of a primitive."""
+def accumulated(
+    a: Operand,
+    b: Operand,
+    c: Array | None,
+    hardware: Arithmetic,
+    cpu: bool,
+    length: Array | None = None,
+) -> Array:
+    """The finished accumulator, for the inside of a primitive. Zeros follow any `length` of K."""
     if hardware is None:
         return backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
-    unit = units.unit_for(hardware, a, b) if isinstance(hardware, Model) else None
-    steps = functools.partial(multiply, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
-    return floats.from_bits(units.run(steps, a, b, c, unit is None or unit.signed_scales))
+    route = units.route_for(hardware, a, b) if isinstance(hardware, Device) else None
+    tiles = CPU_TILES if cpu else LARGE_TILES
+    steps = functools.partial(multiply, route=route, tiles=tiles, length=length)
+    return floats.from_bits(units.run(steps, a, b, c, route))
 
 
 def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Array:
@@ -151,10 +182,15 @@ def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Arra
     return jnp.where(jnp.isnan(scaled), nan, floats.from_bits(floats.signed_bits(scaled)))
 
 
-def _certain(a: Operand, b: Operand, c: Array | None, model: Model, cpu: bool) -> Array:
-    unit = units.unit_for(model, a, b)
-    test = functools.partial(certain_outputs, model=unit, tiles=CPU_TILES if cpu else LARGE_TILES)
-    return units.run(test, a, b, c, unit.signed_scales)
+def _certain(a: Operand, b: Operand, c: Array | None, device: Device, cpu: bool) -> Array:
+    if any((route := units.route_for(device, a, b)).late):
+        raise ValueError(
+            f"certain speaks of a unit's sums, but {device} applies these scales outside the unit. "
+            "Use formats that the unit takes."
+        )
+    tiles = CPU_TILES if cpu else LARGE_TILES
+    test = functools.partial(certain_outputs, model=route.unit, tiles=tiles)
+    return units.run(test, a, b, c, route)
 
 
 def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:

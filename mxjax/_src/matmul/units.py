@@ -1,4 +1,4 @@
-"""Hands quantised tensors of any layout to the matrix units."""
+"""Hands tensors of any layout to the matrix units."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from mxjax._src.formats import codes
-from mxjax._src.formats.element import FLOAT32
+from mxjax._src.formats import WIDE, codes
+from mxjax._src.formats.element import FLOAT32, ML_DTYPES
 from mxjax._src.formats.packing import resize
+from mxjax._src.formats.scales import storage
 from mxjax._src.matmul.operand import Operand
-from mxjax._src.units.accumulate import checked_path
+from mxjax._src.units.devices import Device, Route, route
 from mxjax._src.units.matrices import Matrices
-from mxjax._src.units.model import Input, Model
+from mxjax._src.units.model import Input
 from mxjax._src.xla.fusion import materialize, transposed
 
 
@@ -21,10 +22,14 @@ def run(
     a: Operand,
     b: Operand,
     c: Array | None,
-    signed: bool,
+    route: Route | None,
 ) -> Array:
-    """Applies a function of `[batch, K, rows]` matrices to operands, broadcasting their batch."""
-    left, right = _matrices(a), _matrices(b)
+    """Applies a function of `[batch, K, rows]` matrices to operands, broadcasting their batch.
+
+    The matrices are what a device takes on this route, or without one, what the ideal sum does.
+    """
+    left, right = map(_matrices, (a, b), route.inputs if route else (None, None))
+    signed = route is None or route.unit.signed_scales
     batch = jnp.broadcast_shapes(left[0].shape[:-2], right[0].shape[:-2])
     m, n = left[0].shape[-1], right[0].shape[-1]
     start = jnp.zeros_like(left[0], jnp.int32, ()) if c is None else codes.widen(c)
@@ -45,27 +50,37 @@ def run(
     return function(stacked(*left, True), stacked(*right, False), flat).reshape(start.shape)
 
 
-def unit_for(model: Model, a: Operand, b: Operand) -> Model:
-    """The model's unit for these operands. Raises if it has none."""
-    if a.format is None or b.format is None:
-        raise ValueError(
-            f"{model} multiplies quantised operands only. Return an MXArray, or use 'ideal'."
-        )
-    return checked_path(model, a.format.along(a.axis), b.format.along(b.axis))
+def route_for(device: Device, a: Operand, b: Operand) -> Route:
+    """How the device multiplies these operands. Raises if it cannot."""
+
+    def input_of(x: Operand) -> Input:
+        if x.format is not None:
+            return Input.of(x.format.along(x.axis))
+        if x.dtype.name not in WIDE:
+            raise ValueError(
+                f"{device} does not multiply {x.dtype}. Give that operand the format 'bfloat16', "
+                "'float16' or 'tf32', convert it to a 16-bit type, or use hardware='ideal'."
+            )
+        return Input(WIDE[x.dtype.name])
+
+    return route(device, input_of(a), input_of(b))
 
 
-def _matrices(x: Operand) -> tuple[Array, Array | None, Input]:
+def _matrices(x: Operand, seen: Input | None) -> tuple[Array, Array | None, Input]:
     """Codes `[..., K, rows]`, and scale codes with one for each row even under tiles."""
 
     def k_first(t: Array) -> Array:
         return t if x.axis == -2 else transposed(t)
 
-    if x.format is None or not x.format.narrow:  # Only the ideal sum takes these, as float32.
+    if seen and seen.wide:
+        values = codes.narrow(x.bits(), jnp.dtype(ML_DTYPES[seen.element.name]))
+        return k_first(materialize(values.view(storage(seen.element)))), None, seen
+    if x.format is None or not (seen or x.format.narrow):
         return k_first(materialize(x.bits())), None, Input(FLOAT32)
     elements, scales = x.codes()
     elements = k_first(materialize(elements.astype(jnp.uint8)))
-    if scales is not None:
-        scales = k_first(scales.astype(jnp.uint8))
+    if scales is not None and x.format.scale is not None:
+        scales = k_first(scales.astype(storage(x.format.scale)))
         if x.format.tiled:
             across = x.format.along(-3 - x.axis).block_size or 1
             scales = resize(jnp.repeat(scales, across, -1), -1, elements.shape[-1])

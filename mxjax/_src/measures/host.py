@@ -9,7 +9,7 @@ from mxjax._src.formats import Format
 from mxjax._src.measures import batches
 from mxjax._src.measures.tensors import dots, wide
 from mxjax._src.measures.units import HardwareError, hardware_error
-from mxjax._src.units.accumulate import accumulate_on_host, checked_path, plan
+from mxjax._src.units.accumulate import accumulate_on_host, plan
 from mxjax._src.units.matrices import LONGEST_PIECE, Piece
 from mxjax._src.units.model import Input, Model
 
@@ -49,7 +49,7 @@ def _alpha(a: float, b: float) -> float:
 
 
 def _stepwise(a: Piece, b: Piece, length: int, format: Format, model: Model) -> np.ndarray:
-    unit, input = checked_path(model, format, format), Input.of(format)
+    unit, input = model.path(format, format), Input.of(format)
     length += -length % unit.products_per_step
     a, b = (Piece(*(field[:, :length] for field in x)) for x in (a, b))
     start = np.zeros((1, a.values.shape[2], b.values.shape[2]), np.float32)

@@ -16,11 +16,11 @@ from mxjax._src.matmul.operand import Operand
 from mxjax._src.matmul.ops import checked_operands, scaled_matmul
 from mxjax._src.measures.tensors import ratio
 from mxjax._src.quantize.array import MXArray
-from mxjax._src.quantize.ops import dequantize, quantize
+from mxjax._src.quantize.ops import quantize
 from mxjax._src.quantize.quantizer import QuantizerLike
 from mxjax._src.table import Table, column
 from mxjax._src.units.accumulate import stages
-from mxjax._src.units.devices import as_model
+from mxjax._src.units.devices import Device, as_device, as_model
 from mxjax._src.units.matrices import Matrices
 from mxjax._src.units.model import Model
 from mxjax._src.xla.primitive import wide_types
@@ -63,7 +63,7 @@ class HardwareError:
 
 
 def hardware_errors(
-    x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Model | str]
+    x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Device | str]
 ) -> Table[HardwareError]:
     """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
     a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
@@ -73,12 +73,12 @@ def hardware_errors(
     exact = np.asarray(x, float) @ np.asarray(w, float)
     return Table(
         hardware_error(model, a.format, np.asarray(product(a, b, hardware=model)), rounded, exact)
-        for model in (as_model(model, "hardware_errors") for model in models)
+        for model in (as_device(model, "hardware_errors") for model in models)
     )
 
 
 def hardware_error(
-    model: Model, format: Format, found: np.ndarray, rounded: np.ndarray, exact: np.ndarray
+    model: Device, format: Format, found: np.ndarray, rounded: np.ndarray, exact: np.ndarray
 ) -> HardwareError:
     """From a product by `model`, the same in ideal arithmetic, and the unquantised one."""
     ideal, ulp = rounded.astype(float), np.spacing(np.abs(rounded))
@@ -113,7 +113,11 @@ class Stage:
 
 
 def dot_stages(
-    a: MXArray, b: MXArray, c: ArrayLike | None = None, *, hardware: Model | str
+    a: MXArray | ArrayLike,
+    b: MXArray | ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    hardware: Model | str,
 ) -> Table[Stage]:
     """Follows `scaled_matmul` of one row and one column through the unit, up to any tensor scale.
 
@@ -126,27 +130,27 @@ def dot_stages(
         (-0.5078125, -0.5)
     """
     left, right, c = checked_operands(a, b, c)
-    model, length = as_model(hardware, "dot_stages"), a.shape[-1]
-    finite = all(
-        np.isfinite(x).all() for x in (dequantize(a), dequantize(b), 0 if c is None else c)
-    )
-    if (a.size, b.size) != (length, length) or not 0 < length <= LONGEST_DOT or not finite:
+    model, length = as_model(hardware, "dot_stages"), left.shape[-1]
+    route = units.route_for(model, left, right)
+    x, y = left.values(), right.values()
+    finite = all(np.isfinite(t).all() for t in (x, y, 0 if c is None else c))
+    if (x.size, y.size) != (length, length) or not 0 < length <= LONGEST_DOT or not finite:
         raise ValueError(
             f"dot_stages follows one row and one column of 1 to {LONGEST_DOT} finite values; got "
-            f"{a} and {b}. Quantise a slice."
+            f"shapes {x.shape} and {y.shape}. Take a slice."
         )
     labels: list[tuple[int, str]] = []
 
     def run(a: Operand, b: Operand, c: Array | None) -> Array:
-        pairs, unit = [], units.unit_for(model, a, b)
+        pairs = []
 
         def follow(a: Matrices, b: Matrices, c: Array) -> Array:
-            for step, term, exact, kept in stages(a, b, c, unit):
+            for step, term, exact, kept in stages(a, b, c, route.unit):
                 labels.extend((step, name) for name in term)
                 pairs.append(jnp.stack([exact.ravel(), kept.ravel()], -1))
             return c
 
-        units.run(follow, a, b, c, unit.signed_scales)
+        units.run(follow, a, b, c, route)
         return jnp.concatenate(pairs)
 
     with wide_types():

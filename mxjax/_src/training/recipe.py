@@ -9,9 +9,8 @@ from mxjax._src.quantize import plugins
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.training.custom import OwnQuantizer, checked_transform
 from mxjax._src.training.hadamard import Hadamard
-from mxjax._src.units.accumulate import checked_path
-from mxjax._src.units.devices import Arithmetic, HardwareLike, as_arithmetic
-from mxjax._src.units.model import Model
+from mxjax._src.units.devices import Arithmetic, Device, HardwareLike, as_arithmetic, route
+from mxjax._src.units.model import Input
 
 Source = Literal["original", "forward"]
 Side = Quantizer | OwnQuantizer | None
@@ -35,7 +34,8 @@ class Matmul:
         lhs: A `Quantizer`, a `Format` or a format's name; a function `(x, axis, key)` that gives an
             `MXArray` or floats; or `None`, which leaves the operand unquantised.
         rhs: Likewise.
-        hardware: How products are added, as in `scaled_matmul`. A device needs both quantised.
+        hardware: How products are added, as in `scaled_matmul`. On a device, an operand that is
+            not quantised must be bfloat16 or float16, and the other is decoded to its type.
         transform: A `Hadamard` for both operands, along that axis, before they are quantised. Any
             hashable object with its `__call__`, `inverse` and `stochastic` will do.
     """
@@ -59,17 +59,11 @@ class Matmul:
             hardware=as_arithmetic(hardware),
             transform=transform,
         )
-        if not isinstance(self.hardware, Model):
-            return
-        if self.lhs is None or self.rhs is None:
-            raise ValueError(
-                f"hardware='{self.hardware}' multiplies quantised operands only. Give both "
-                "operands a format, or leave hardware out."
-            )
-        # The blocks of the others are known only once they are used.
+        # The types and blocks of the others are known only once they are used.
         formats = [x.format for x in (self.lhs, self.rhs) if isinstance(x, Quantizer)]
-        if len(formats) == 2 and all(format == format.mT for format in formats):
-            checked_path(self.hardware, *formats)
+        known = len(formats) == 2 and all(format == format.mT for format in formats)
+        if known and isinstance(self.hardware, Device):
+            route(self.hardware, *map(Input.of, formats))
 
     @property
     def stochastic(self) -> bool:
@@ -119,7 +113,10 @@ class Recipe:
                 matmul = Matmul(matmul.lhs, matmul.rhs, hardware, matmul.transform)
                 object.__setattr__(self, name, matmul)
         if hardware is not None and self.forward == self.dgrad == self.wgrad == Matmul():
-            raise ValueError("hardware cannot apply to a recipe that quantises nothing.")
+            raise ValueError(
+                "hardware cannot apply to a recipe that quantises nothing. For a 16-bit baseline, "
+                "use recipes.ocp('bfloat16', hardware=...)."
+            )
 
     @property
     def stochastic(self) -> bool:

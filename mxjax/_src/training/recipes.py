@@ -4,7 +4,8 @@ from mxjax._src.formats import Format
 from mxjax._src.quantize.quantizer import Quantizer, Stage
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.recipe import Matmul, Recipe, SideLike
-from mxjax._src.units.devices import HardwareLike
+from mxjax._src.units.devices import HardwareLike, Kernel, as_arithmetic
+from mxjax._src.units.model import Model
 
 TRANSFORMER_ENGINE_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
@@ -56,6 +57,20 @@ def nvfp4(*, hardware: HardwareLike = None) -> Recipe:
         wgrad=Matmul("nvfp4", gradients, transform=Hadamard(16, TRANSFORMER_ENGINE_SIGNS)),
         hardware=hardware,
     )
+
+
+def deepseek(*, hardware: HardwareLike = None) -> Recipe:
+    """E4M3 throughout, under float32 scales: weights in 128x128 tiles, and the rest in runs of 128.
+
+    "DeepSeek-V3 Technical Report", arXiv:2412.19437, with DeepGEMM's blocks and promotion. The
+    weight gradient requantises the activations that the forward pass stored. A model, such as
+    `"hopper"`, runs as `Kernel(model, promote_every=128)`; a `Kernel` is taken as it is.
+    """
+    values, weights = (Format("e4m3", block, "float32") for block in (128, (128, 128)))
+    if isinstance(device := as_arithmetic(hardware), Model):
+        hardware = Kernel(device, promote_every=128)
+    layer, wgrad = Matmul(values, weights), Matmul(values, values)
+    return Recipe(layer, layer, wgrad, backward_from="forward", hardware=hardware)
 
 
 def mxfp4_amd(

@@ -16,13 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mxjax._src.formats import Format, floats
+from mxjax._src.formats import floats
 from mxjax._src.formats.floats import power_of_two
 from mxjax._src.units.matrices import NO_EXPONENT, NOT_FINITE, Matrices, Piece
 from mxjax._src.units.model import EXACT_BITS, Cut, Input, Model
 from mxjax._src.xla.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
+MANY_PRODUCTS = 1 << 22  # In a tile. With fewer, a second kind of step is not worth compiling.
+SHIFTS = (-70, 90)  # Beyond these a float32 product is far below one unit, or there is none.
 BINADE = 1 << 52  # What doubling adds to the bits of a float64.
 
 ROUND: dict[Cut, str] = {"toward_zero": "trunc", "down": "floor", "nearest_even": "rint"}
@@ -45,6 +47,7 @@ class Plan(NamedTuple):
         length: Products per run.
         dtype: What holds the sum of a run.
         exact_bits: Where groups are summed exactly, the fraction bits of any product.
+        in_float64: Whether products need that type's range, as those of bfloat16 and TF32 do.
     """
 
     groups: int
@@ -52,6 +55,7 @@ class Plan(NamedTuple):
     length: int
     dtype: type
     exact_bits: int | None
+    in_float64: bool
 
 
 def plan(model: Model, a: Input, b: Input) -> Plan:
@@ -80,14 +84,8 @@ def plan(model: Model, a: Input, b: Input) -> Plan:
     # A step with a single run would have its int32 loop merged into the slower float64 one.
     length = max(min(group, block // stride, step // 2, 8 if spare == 3 else LONGEST_RUN), 1)
     dtype = np.int32 if spare >= length.bit_length() - 1 else np.float64
-    return Plan(step // group, group // length, length, dtype, exact_bits)
-
-
-def checked_path(model: Model, a: Format, b: Format) -> Model:
-    """The unit of `model` that multiplies these formats. Raises if there is none that works."""
-    unit = model.path(a, b)
-    plan(unit, Input.of(a), Input.of(b))
-    return unit
+    in_float64 = 8 in (a.element.exponent_bits, b.element.exponent_bits)
+    return Plan(step // group, group // length, length, dtype, exact_bits, in_float64)
 
 
 def _block(a: Input, b: Input) -> int:
@@ -107,6 +105,8 @@ def _slab(x: Piece, model: Model, plan: Plan) -> Piece:
             per_product = per_product.reshape(batch, -1, plan.groups, rows).swapaxes(1, 2)
         return per_product.reshape(batch, plan.groups, plan.runs, plan.length, rows)
 
+    if plan.in_float64:
+        x = Piece(x.exact(), x.exponents * 0, x.nominal)
     values, exponents, nominal = map(arrange, x)
     return materialize(Piece(values, exponents[..., :1, :], nominal))
 
@@ -170,9 +170,8 @@ def _step(
         unit, rounding = of_group - model.group_bits, model.group_rounding
     else:
         unit, rounding = of_sum - model.sum_bits, model.sum_rounding
-    # Beyond these limits a product is far below one unit, or there is no product.
-    factor = power_of_two((scales - unit).clip(-70, 90))[:, :, :, None]
-    aligned = _outer(xp.multiply, a.values, b.values) * factor
+    shift = -unit.astype(np.int64) if plan.in_float64 else (scales - unit).clip(*SHIFTS)
+    aligned = _outer(xp.multiply, a.values, b.values) * power_of_two(shift)[:, :, :, None]
     if rounding != "toward_zero" or plan.dtype != np.int32:
         aligned = _round(aligned, rounding)
     sums = aligned.astype(plan.dtype).sum(3, dtype=plan.dtype)
@@ -269,7 +268,8 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     if model.products_overflow:
         nominal = _outer(xp.add, a.nominal, b.nominal).astype(np.int32)
         unscaled = nominal - _outer(xp.add, a.exponents, b.exponents)
-        huge = nominal + (abs(products) >= power_of_two(xp.maximum(unscaled, -99) + 1)) >= 128
+        doubled = power_of_two(unscaled.clip(-99, 300).astype(np.int64) + 1)
+        huge = nominal + (abs(products) >= doubled) >= 128
         products = xp.where(huge & (products != 0), products * np.inf, products)
     added = xp.where(xp.isfinite(products), 0, products).sum((1, 2, 3)).astype(np.float64)
     invalid, from_operand = model.nans
@@ -281,8 +281,17 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     return _with_nan(total, _outer(xp.logical_or, *nan_rows), from_operand)
 
 
-def accumulate(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
-    """`c + a.T @ b` as `model` computes it, from and to float32 patterns. Zero results are +0."""
+def accumulate(a: Matrices, b: Matrices, c: Array, model: Model, steps: Array | int) -> Array:
+    """`c + a.T @ b` in so many steps of `model`, from and to float32 patterns. Zeros are +0."""
+    start = _first(floats.signed_float64(floats.from_bits(c)), c, model)
+    total = chain(a, b, start, model, 0, steps)
+    return _last(total, floats.signed_bits(total))
+
+
+def chain(
+    a: Matrices, b: Matrices, c: Array, model: Model, first: Array | int, end: Array | int
+) -> Array:
+    """The float64 accumulator after the steps from `first` up to `end`."""
     steps, size = plan(model, a.input, b.input), model.products_per_step
 
     def step(index: Array, c: Array) -> Array:
@@ -292,9 +301,22 @@ def accumulate(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
         c = lax.cond(reach >= _unusual(model), lambda: _add_infinities(c, x, y, model), lambda: c)
         return _step(c, x, y, model, steps)
 
-    start = _first(floats.signed_float64(floats.from_bits(c)), c, model)
-    total = lax.fori_loop(0, a.pieces(size), step, start)
-    return _last(total, floats.signed_bits(total))
+    def step_in_float32(index: Array, c: Array) -> Array:
+        """Wherever each row's values lie close enough together to share a scale."""
+        short = steps._replace(in_float64=False)
+        (x, x_depth), (y, y_depth) = (operand.piece(index, size).as_block() for operand in (a, b))
+        finite = largest(x.exponents[:, 0]) + largest(y.exponents[:, 0]) < _unusual(model)
+        x, y = _slab(x, model, short), _slab(y, model, short)
+        return lax.cond(
+            finite & (x_depth + y_depth <= deepest),
+            lambda: _step(_carried(c, model), x, y, model, short),
+            lambda: step(index, c),
+        )
+
+    # A product must stay normal under the least shift, and reach its place under the greatest.
+    deepest = min(126 + SHIFTS[0], SHIFTS[1] - max(model.sum_bits, model.group_bits or 0))
+    worthwhile = steps.in_float64 and c.size * a.length >= MANY_PRODUCTS
+    return lax.fori_loop(first, end, step_in_float32 if worthwhile else step, c)
 
 
 @np.errstate(all="ignore")

@@ -1,157 +1,166 @@
-"""The built-in models. `docs/hardware.md` gives the sources and the evidence for each."""
+"""What `hardware=` names: a model alone, or a kernel that is built around one."""
 
+import dataclasses
 import itertools
-from typing import Literal
+import math
+from typing import Literal, NamedTuple
 
 from mxjax._src.choices import check_choice
-from mxjax._src.formats import ELEMENTS, NARROW_SCALES
-from mxjax._src.units.model import Input, Model, attested
+from mxjax._src.formats import Format
+from mxjax._src.units.accumulate import plan
+from mxjax._src.units.builtin import MODELS
+from mxjax._src.units.model import Evidence, Input, Model, find_unit, refusal, seen_by_unit
+
+LARGEST_COUNT = 1 << 20
 
 
-def _inputs(names: str, block: int | None = None, scale: str | None = None) -> list[Input]:
-    return [
-        Input(ELEMENTS[name], block, NARROW_SCALES[scale] if scale else None)
-        for name in names.split()
-    ]
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Kernel:
+    """A matrix unit under a kernel that splits K, or that promotes partial sums to float32.
+
+    K is cut into tiles of `promote_every` products, or else of one step of the unit. Each slice
+    takes `ceil(tiles / split_k)` consecutive tiles and sums them from zero. The slices' sums are
+    then added to `c` in float32, in rising order. With neither option, this is the model itself.
+
+    Attributes:
+        model: A `Model` or its name.
+        promote_every: How many products the unit adds before their sum joins a float32 one, and its
+            accumulator starts again from zero. Block scales that the unit cannot take, such as
+            float32 ones, multiply that sum in the same fused multiply-add.
+        split_k: How many slices K is cut into.
+
+    Raises:
+        ValueError: If there is no such model, or a count is not a positive whole number.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> a = mx.quantize(jnp.ones((1, 65536)), mx.Format("e4m3", None))
+        >>> for hardware in ("hopper", Kernel("hopper", promote_every=128)):
+        ...     print(mx.scaled_matmul(a, a.mT, hardware=hardware).item())
+        16384.0
+        65536.0
+    """
+
+    model: Model
+    promote_every: int | None
+    split_k: int
+
+    def __init__(
+        self, model: Model | str, *, promote_every: int | None = None, split_k: int = 1
+    ) -> None:
+        vars(self).update(
+            model=as_model(model, "Kernel"),
+            promote_every=None if promote_every is None else _count("promote_every", promote_every),
+            split_k=_count("split_k", split_k),
+        )
+
+    @property
+    def name(self) -> str:
+        """What tables call it."""
+        options = self._options()
+        return f"{self.model.name}[{', '.join(options)}]" if options else self.model.name
+
+    @property
+    def evidence(self) -> Evidence:
+        """That of the model. The rest is IEEE arithmetic, in the order described above."""
+        return self.model.evidence
+
+    def can_multiply(self, a: Format, b: Format) -> bool:
+        """Whether it multiplies these formats."""
+        try:
+            route(self, Input.of(a), Input.of(b))
+        except ValueError:
+            return False
+        return True
+
+    def _options(self) -> list[str]:
+        defaults = {"promote_every": None, "split_k": 1}
+        return [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.evidence})"
+
+    def __repr__(self) -> str:
+        model = self.model.name if self.model in MODELS.values() else self.model
+        return f"Kernel({', '.join([repr(model), *self._options()])})"
 
 
-def _all_pairs(*inputs: Input) -> frozenset[tuple[Input, Input]]:
-    return frozenset(itertools.product(inputs, inputs))
+def _count(name: str, value: int) -> int:
+    whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not (whole and 1 <= value <= LARGEST_COUNT):
+        raise ValueError(f"{name} must be a whole number from 1 to {LARGEST_COUNT}; got {value!r}.")
+    return int(value)
 
 
-def _gfx1250_pairs(block: int) -> frozenset[tuple[Input, Input]]:
-    """Only FP4 takes scales other than E8M0, and two FP4 operands must agree on theirs."""
-    wide = _inputs("e4m3 e5m2 e2m3 e3m2", block, "e8m0") + _FP8
-    fp4 = (_inputs("e2m1", block, scale) for scale in NARROW_SCALES)
-    return frozenset().union(*(_all_pairs(*wide, *one) for one in fp4))
-
-
-_FP8 = _inputs("e4m3 e5m2")
-_F8F6F4 = _all_pairs(*_FP8, *_inputs("e4m3 e5m2 e2m3 e3m2 e2m1", 32, "e8m0"))
-
-hopper = attested(
-    "silicon",
-    Model(
-        name="hopper",
-        inputs=_all_pairs(*_FP8),
-        products_per_step=32,
-        min_exponent=-133,
-        sum_bits=13,
-        c_bits=13,
-        result_bits=13,
-    ),
-)
-
-ada = attested("silicon", hopper.replace(name="ada", products_per_step=16, min_exponent=-132))
-
-blackwell_f8f6f4 = attested(
-    "silicon",
-    hopper.replace(name="blackwell_f8f6f4", inputs=_F8F6F4, sum_bits=25, c_bits=25, result_bits=23),
-)
-
-_blackwell_mxf4 = attested(
-    "silicon",
-    Model(
-        name="blackwell_mxf4",
-        inputs=frozenset().union(
-            *(_all_pairs(*_inputs("e2m1", *x)) for x in [(32, "e8m0"), (16, "e8m0"), (16, "e4m3")])
-        ),
-        products_per_step=64,
-        products_per_group=16,
-        group_exponent="scales",
-        min_exponent=-139,
-        sum_bits=35,
-        c_bits=35,
-        signed_scales=False,
-    ),
-)
-
-blackwell = attested(
-    "silicon", blackwell_f8f6f4.replace(name="blackwell", paths=(_blackwell_mxf4,))
-)
-
-gfx942 = attested(
-    "silicon",
-    Model(
-        name="gfx942",
-        inputs=_all_pairs(*_inputs("e4m3fnuz e5m2fnuz")),
-        products_per_step=16,
-        products_per_group=8,
-        interleaved_groups=True,
-        group_bits=24,
-        sum_bits=24,
-        sum_rounding="down",
-        c_joins="late",
-        late_sum_bits=32,
-        c_bits=24,
-        c_rounding="down",
-        c_dropped_beyond=25,
-        normalized_bits=31,
-        result_rounding="nearest_even",
-        products_overflow=True,
-        nan_bits=0xFFC00000,
-    ),
-)
-
-# gfx942's adder behind a narrower first stage. Without an FP8 operand, it takes twice as many.
-_gfx950_f8 = gfx942.replace(
-    inputs=_F8F6F4, interleaved_groups=False, group_bits=13, products_overflow=False
-)
-_gfx950_f6f4 = attested(
-    "silicon",
-    _gfx950_f8.replace(
-        name="gfx950_f6f4",
-        inputs=_all_pairs(*_inputs("e2m3 e3m2 e2m1", 32, "e8m0")),
-        products_per_step=32,
-    ),
-    modes=("fp16_ovfl",),
-)
-gfx950 = attested(
-    "silicon", _gfx950_f8.replace(name="gfx950", paths=(_gfx950_f6f4,)), modes=("fp16_ovfl",)
-)
-
-# Only the unscaled instruction with float16 accumulators has been recorded. This takes its adder.
-gfx1250 = _gfx950_f8.replace(
-    name="gfx1250",
-    inputs=_gfx1250_pairs(32) | _gfx1250_pairs(16),
-    products_per_step=64,
-    products_per_group=16,
-    group_rounding="down",
-    late_sum_bits=31,
-    normalized_bits=None,
-)
-
-gfx1250_f16 = attested(
-    "silicon",
-    gfx1250.replace(
-        name="gfx1250_f16",
-        inputs=_all_pairs(*_FP8),
-        result_format="float16",
-        result_bits=10,
-        operand_nan_bits=0xFFC7A000,  # 0xFE3D in float16.
-        keeps_c_nan=True,
-    ),
-)
-
-MODELS = {
-    model.name: model
-    for model in (gfx950, gfx1250, gfx1250_f16, gfx942, blackwell, blackwell_f8f6f4, hopper, ada)
-}
-
-Arithmetic = Model | Literal["ideal"] | None
-HardwareLike = Model | str | None
+Device = Model | Kernel
+Arithmetic = Device | Literal["ideal"] | None
+HardwareLike = Device | str | None
 
 
 def as_arithmetic(hardware: HardwareLike) -> Arithmetic:
     """Looks up what a `hardware=` argument names."""
-    if hardware is None or isinstance(hardware, Model):
+    if hardware is None or isinstance(hardware, Device):
         return hardware
     check_choice("hardware", hardware, ["ideal", *MODELS])
     return MODELS.get(hardware, "ideal")
 
 
-def as_model(hardware: HardwareLike, user: str) -> Model:
+def as_device(hardware: HardwareLike, user: str) -> Device:
     """`as_arithmetic`, for a function that needs a device."""
-    if not isinstance(model := as_arithmetic(hardware), Model):
-        raise ValueError(f"{user} needs a device, such as hardware='gfx950'; got {hardware!r}.")
-    return model
+    if not isinstance(device := as_arithmetic(hardware), Device):
+        raise ValueError(f"{user} needs a device, such as 'gfx950'; got {hardware!r}.")
+    return device
+
+
+def as_model(hardware: HardwareLike, user: str) -> Model:
+    """`as_device`, for a function that needs the unit alone."""
+    if isinstance(device := as_device(hardware, user), Kernel):
+        raise ValueError(f"{user} takes a model, not {device!r}. Pass its .model instead.")
+    return device
+
+
+class Route(NamedTuple):
+    """How a device multiplies two formats.
+
+    Attributes:
+        unit: The model's path for them.
+        inputs: What that sees of each operand.
+        late: Whether each operand's block scales are applied at promotion, and not by the unit.
+    """
+
+    unit: Model
+    inputs: tuple[Input, Input]
+    late: tuple[bool, bool]
+    promote_every: int | None
+    split_k: int
+
+    @property
+    def mirrored(self) -> "Route":
+        """For the same operands in the other order."""
+        return self._replace(inputs=self.inputs[::-1], late=self.late[::-1])
+
+
+def route(device: Device, a: Input, b: Input) -> Route:
+    """The way in which a device multiplies these inputs. Raises if there is none that works."""
+    kernel = device if isinstance(device, Kernel) else Kernel(device)
+    model, every, (a, b) = kernel.model, kernel.promote_every, seen_by_unit(a, b)
+    for late in itertools.product((False, True), repeat=2):
+        left, right = (Input(x.element) if own else x for x, own in zip((a, b), late, strict=True))
+        if unit := find_unit(model, left, right):
+            break
+    else:
+        raise ValueError(refusal(model, a, b))
+    blocks = [x.block for x, own in zip((a, b), late, strict=True) if own and x.block]
+    if any(not every or block % every for block in blocks):
+        raise ValueError(
+            f"{refusal(model, a, b)} A kernel can apply other block scales as it promotes, if "
+            f"promote_every divides each block: use Kernel({model.name!r}, "
+            f"promote_every={math.gcd(*blocks)})."
+        )
+    if every and every % unit.products_per_step:
+        raise ValueError(
+            f"{model} adds {a} times {b} in steps of {unit.products_per_step} products, so "
+            f"promote_every must be a multiple of that; got {every}."
+        )
+    plan(unit, left, right)
+    return Route(unit, (left, right), (late[0], late[1]), every, kernel.split_k)

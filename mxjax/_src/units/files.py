@@ -9,12 +9,13 @@ from typing import Any, get_args
 
 from mxjax._src.choices import check_choice, name_of
 from mxjax._src.files import PathLike, new_file_or_folder
-from mxjax._src.formats import ELEMENTS, NARROW_SCALES, Element
+from mxjax._src.formats import ELEMENTS, NARROW_SCALES, WIDE, Element
 from mxjax._src.formats.format import MAX_BLOCK
 from mxjax._src.units.model import Evidence, Input, Model, attested
 
 KIND, VERSION = "mxjax model", 1
 LARGEST_FILE = 1 << 22
+_ELEMENTS = ELEMENTS | WIDE
 
 
 def save(
@@ -71,7 +72,7 @@ def _digest(fields: Any) -> str:
 
 def _to_json(model: Model) -> dict[str, Any]:
     def side(input: Input) -> dict[str, Any]:
-        element = name_of(input.element, ELEMENTS) or dataclasses.asdict(input.element)
+        element = name_of(input.element, _ELEMENTS) or dataclasses.asdict(input.element)
         return {"element": element, "block": input.block, "scale": input.scale and input.scale.name}
 
     return {
@@ -85,7 +86,7 @@ def _to_json(model: Model) -> dict[str, Any]:
 
 def _from_json(fields: dict[str, Any], intact: bool) -> Model:
     def side(element: Any, block: int | None, scale: str | None) -> Input:
-        element = ELEMENTS[element] if isinstance(element, str) else Element(**element)
+        element = _ELEMENTS[element] if isinstance(element, str) else Element(**element)
         if block is not None and not (type(block) is int and 1 <= block <= MAX_BLOCK):
             raise ValueError(f"an input has block={block!r}")
         return Input(element, block, NARROW_SCALES[scale] if scale else None)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import floats
-from mxjax._src.formats.floats import power_of_two
+from mxjax._src.formats.floats import add_to_odd, power_of_two
 from mxjax._src.units.matrices import NOT_FINITE, Matrices, contract
 from mxjax._src.xla.fusion import largest
 
@@ -38,14 +38,14 @@ def ideal(a: Matrices, b: Matrices, c: Array) -> Array:
             carry + (rest - higher),
         )
         carry = _above(total, -width * (place + 1))
-        return _add_to_odd(total - carry, low), carry, higher
+        return add_to_odd(total - carry, low), carry, higher
 
     # c is fed in digit by digit too. Its part below every product starts the low sum.
     scaled = jnp.where(jnp.isfinite(start), start, 0) * power_of_two(-top)
     rest = _above(scaled, -width * (x_count + y_count))
     state = (scaled - rest, jnp.zeros_like(rest), rest)
     low, carry, rest = lax.fori_loop(0, x_count + y_count - 1, column, state)
-    total = _add_to_odd(_add_to_odd(carry, rest), low) * power_of_two(top)
+    total = add_to_odd(add_to_odd(carry, rest), low) * power_of_two(top)
 
     def signs(operand: Matrices) -> Array:
         values = operand.whole().values
@@ -72,13 +72,3 @@ def _above(x: Array, exponent: Array) -> Array:
     """The nearest multiple of `2**exponent`."""
     units = x * power_of_two(-exponent)  # This can overflow, for an x that is a multiple already.
     return jnp.where(jnp.abs(units) < 2.0**53, jnp.rint(units) * power_of_two(exponent), x)
-
-
-def _add_to_odd(x: Array, y: Array) -> Array:
-    """`x + y`, with the last bit set if it is inexact, so that a later rounding is still right."""
-    total = x + y
-    y_part = total - x
-    error = (x - (total - y_part)) + (y - y_part)  # Knuth's two-sum.
-    bits = lax.bitcast_convert_type(total, jnp.int64)
-    toward_zero = bits - ((error < 0) != (total < 0))
-    return lax.bitcast_convert_type(jnp.where(error == 0, bits, toward_zero | 1), jnp.float64)

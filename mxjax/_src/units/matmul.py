@@ -1,4 +1,4 @@
-"""Whole matmuls in a model's or in ideal arithmetic."""
+"""Whole matmuls in a device's or in ideal arithmetic."""
 
 import functools
 
@@ -7,10 +7,11 @@ from jax import Array, lax
 
 from mxjax._src.formats import floats
 from mxjax._src.units import certainty
-from mxjax._src.units.accumulate import accumulate
+from mxjax._src.units.devices import Route
 from mxjax._src.units.ideal import ideal
 from mxjax._src.units.matrices import Matrices, by_tiles, contract
 from mxjax._src.units.model import Model
+from mxjax._src.units.promotion import by_slices
 
 # Results per tile, and rows per side. A CPU's step should stay in its cache.
 Tiles = tuple[int, int]
@@ -20,13 +21,23 @@ SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth
 SHORTCUT_REUSE = 24  # With fewer products per element, the test costs more than the steps.
 
 
-def multiply(a: Matrices, b: Matrices, c: Array, model: Model | None, tiles: Tiles) -> Array:
-    """`c + a.T @ b` by a model, or else ideally, from and to float32 patterns `[batch, M, N]`."""
+def multiply(
+    a: Matrices,
+    b: Matrices,
+    c: Array,
+    route: Route | None,
+    tiles: Tiles,
+    length: Array | None = None,
+) -> Array:
+    """`c + a.T @ b` on a device, or else ideally, from and to float32 patterns `[batch, M, N]`.
+
+    Where K is really a traced `length`, the operands are zeros from there on.
+    """
     if c.size == 0 or a.length == 0:
         return c
     if c.shape[2] < min(c.shape[1], 64):  # Vectors run along N, and the arithmetic is symmetric.
-        return multiply(b, a, c.mT, model, tiles).mT
-    if model is None:
+        return multiply(b, a, c.mT, route and route.mirrored, tiles, length).mT
+    if route is None:
         bits = by_tiles(ideal, a, b, c, 1 << 20, max(IDEAL_ELEMENTS // a.length, 128))
         return jnp.where(bits & floats.MAGNITUDE > floats.INF, floats.NAN, bits)
 
@@ -36,12 +47,14 @@ def multiply(a: Matrices, b: Matrices, c: Array, model: Model | None, tiles: Til
         return jnp.where(total == 0, 0, floats.to_bits(total))
 
     def stepwise() -> Array:
-        return by_tiles(functools.partial(accumulate, model=model), a, b, c, *tiles)
+        k = a.length if length is None else length
+        return by_tiles(functools.partial(by_slices, route=route, length=k), a, b, c, *tiles)
 
     _, m, n = c.shape
-    if c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n):
+    small = c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n)
+    if small or a.input.wide or any(route.late):  # Wide products are hardly ever all certain.
         return stepwise()
-    return lax.cond(certainty.all_certain(a, b, c, model), plain, stepwise)
+    return lax.cond(certainty.all_certain(a, b, c, route.unit), plain, stepwise)
 
 
 def certain_outputs(a: Matrices, b: Matrices, c: Array, model: Model, tiles: Tiles) -> Array:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
-from mxjax._src.formats.element import FLOAT32
 from mxjax._src.formats.packing import resize, split_axis
 from mxjax._src.formats.scales import Scales
 from mxjax._src.units.model import Input
-from mxjax._src.xla.fusion import materialize
+from mxjax._src.xla.fusion import largest, materialize
 
 LONGEST_PIECE = 128
 NO_EXPONENT = -450  # Any sum with it is below every real one; twice it is still float64's.
@@ -26,9 +26,10 @@ class Piece(NamedTuple):
 
     Attributes:
         values: float32: elements times their scale's significand.
-        exponents: int32: their scale's exponent.
-        nominal: int16: that plus the element's own exponent, with subnormals not normalised. It is
-            `NO_EXPONENT` for zeros and `NOT_FINITE` for infinities and NaNs.
+        exponents: int32: their scale's exponent. An element with float32's range has no scale, and
+            is itself split into a significand and this.
+        nominal: int16: the exponents of element and scale together, with subnormals not normalised.
+            It is `NO_EXPONENT` for zeros and `NOT_FINITE` for infinities and NaNs.
     """
 
     values: Array
@@ -48,10 +49,22 @@ class Piece(NamedTuple):
         low, top = materialize((low, top))
         return materialize((split_axis(low, -2, size).min(2), split_axis(top, -2, size).max(2)))
 
+    def as_block(self) -> tuple["Piece", Array]:
+        """With one exponent for each row; and the most binades that a number lies below its row's.
+
+        Only numbers fewer than 127 binades down keep their values.
+        """
+        values, exponents, nominal = materialize(self)
+        top = materialize(nominal.max(1, keepdims=True)).astype(jnp.int32)
+        below = jnp.where(values == 0, 0, top - exponents)
+        scaled = values * floats.power_of_two(-below)
+        block = Piece(scaled, jnp.broadcast_to(top, below.shape), nominal)
+        return block, largest(materialize(below.max(1)))
+
     def exact(self) -> Array:
         """The numbers themselves, in float64."""
-        scales = floats.power_of_two(self.exponents.astype(jnp.int64))
-        return self.values.astype(jnp.float64) * scales
+        scales = floats.power_of_two(self.exponents.astype(np.int64))
+        return self.values.astype(np.float64) * scales
 
 
 @jax.tree_util.register_dataclass
@@ -61,7 +74,7 @@ class Matrices:
 
     Attributes:
         codes: Integers `[batch, K, rows]`, with zeros up to a multiple of `LONGEST_PIECE` along K.
-        scales: uint8 `[batch, blocks, rows]`, or `None`.
+        scales: Codes `[batch, blocks, rows]`, or `None`.
         input: The format.
         signed: Whether a scale's sign bit counts.
         length: K without the padding.
@@ -99,11 +112,11 @@ class Matrices:
         sign, magnitude = codes.decode(stored, element)
         values, exponents = floats.from_bits(sign | magnitude), jnp.zeros_like(magnitude)
         own = jnp.maximum(floats.exponent(values), element.emin)
-        if element == FLOAT32:  # Only the ideal sum takes these, and needs them normalised.
+        if element.exponent_bits == 8:  # Products of these would leave float32's range.
             normal, usual = floats.normalize(magnitude), (magnitude > 0) & (magnitude < floats.INF)
             significand = floats.from_bits(sign | normal & 0x7FFFFF | floats.bits_of(1.0))
             values, exponents = jnp.where(usual, significand, values), (normal >> 23) - 127
-            own = jnp.zeros_like(own)
+            own -= exponents
         elif scales is not None:
             factor, exponents = Scales(self.input.format, scales.astype(jnp.int32)).factors()
             values *= factor if self.signed else jnp.abs(factor)

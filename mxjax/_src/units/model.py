@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from mxjax._src.choices import check_choice
-from mxjax._src.formats import FORMATS, Element, Format
+from mxjax._src.formats import FORMATS, WIDE, Element, Format
 
 Evidence = Literal["silicon", "published", "inferred"]
 Cut = Literal["toward_zero", "down", "nearest_even"]
@@ -32,7 +32,19 @@ class Input(NamedTuple):
         """For decoding its codes, which the length of a block does not change."""
         return Format(self.element, self.block or 1, self.scale or "e8m0")
 
+    @property
+    def wide(self) -> bool:
+        """Whether it is bfloat16, float16 or TF32."""
+        return self.element in WIDE.values()
+
+    def fits(self, own: "Input") -> bool:
+        """Whether an instruction for `own` can take it, with each scale repeated if need be."""
+        whole = (self.block or 1) % (own.block or 1) == 0
+        return whole and (self.element, self.scale) == (own.element, own.scale)
+
     def __str__(self) -> str:
+        if self.wide:
+            return self.element.name
         if name := next((n for n, format in FORMATS.items() if Input.of(format) == self), None):
             return name
         scales = f"{self.scale.name} per {self.block}" if self.scale else "unscaled"
@@ -145,13 +157,18 @@ class Model:
                 raise ValueError(
                     f"{name}={bits:#x} is no {self.result_format} NaN, as 0xFFC00000 is."
                 )
-        if any(side.element.emax > 16 for pair in self.inputs for side in pair):
-            raise ValueError("Elements of 2^17 and more would overflow a model's exponents.")
+        for side in {side for pair in self.inputs for side in pair}:
+            if side.scale if side.wide else side.element.emax > 16:
+                raise ValueError(
+                    "Elements of 2^17 and more would overflow a model's exponents, except for "
+                    "bfloat16 and TF32. Those two and float16 take no scales."
+                )
 
     def replace(self, **changes: Any) -> "Model":
         """A model with other parameters, in its paths too unless `paths` is given.
 
-        Its evidence is `"inferred"`, unless only the device's own `modes` change.
+        Its evidence is `"inferred"`, unless only the device's own `modes` change. A path for 16-bit
+        or TF32 operands that cannot take the changes is left out; any other such path is an error.
 
         Examples:
             >>> from mxjax import hardware
@@ -166,27 +183,20 @@ class Model:
         if "paths" not in changes:
             dropped = self.inputs - model.inputs
             paths = [_follow(path, changes, dropped) for path in self.paths]
-            model = dataclasses.replace(model, paths=tuple(p for p in paths if p.inputs))
+            model = dataclasses.replace(model, paths=tuple(p for p in paths if p and p.inputs))
         only_modes = changes and changes.keys() <= set(self.modes)
         return attested(self.evidence, model, self.modes) if only_modes else model
 
     def can_multiply(self, a: Format, b: Format) -> bool:
         """Whether the unit has an instruction for these formats."""
-        return any((Input.of(a), Input.of(b)) in unit.inputs for unit in self.units)
+        return find_unit(self, *seen_by_unit(Input.of(a), Input.of(b))) is not None
 
     def path(self, a: Format, b: Format) -> "Model":
         """The model that multiplies these formats. If none does, the error lists what can."""
-        left, right = Input.of(a), Input.of(b)
-        for unit in self.units:
-            if (left, right) in unit.inputs:
-                return unit
-        pairs = [pair for unit in self.units for pair in unit.inputs]
-        partners = {str(second) for first, second in pairs if first == left}
-        known = ", ".join(sorted(partners or {str(first) for first, _ in pairs}))
-        raise ValueError(
-            f"{self} cannot multiply {left} by {right}. It multiplies "
-            f"{f'{left} by: ' if partners else ''}{known}."
-        )
+        inputs = seen_by_unit(Input.of(a), Input.of(b))
+        if (unit := find_unit(self, *inputs)) is None:
+            raise ValueError(refusal(self, *inputs))
+        return unit
 
     @property
     def units(self) -> tuple["Model", ...]:
@@ -226,7 +236,38 @@ class Model:
         return f"{self.name} ({self.evidence})"
 
 
-def _follow(path: Model, changes: dict[str, Any], dropped: frozenset[tuple[Input, Input]]) -> Model:
+def seen_by_unit(a: Input, b: Input) -> tuple[Input, Input]:
+    """Beside a wide operand, a kernel decodes a quantised one to the same type."""
+    if a.wide == b.wide:
+        return a, b
+    return (a, a) if a.wide else (b, b)
+
+
+def find_unit(model: Model, a: Input, b: Input) -> Model | None:
+    """The first unit with an instruction for these inputs, among those with the longest blocks."""
+    found = [
+        ((left.block or 0) + (right.block or 0), unit)
+        for unit in model.units
+        for left, right in unit.inputs
+        if a.fits(left) and b.fits(right)
+    ]
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def refusal(model: Model, a: Input, b: Input) -> str:
+    """Says that a model has no instruction for these inputs, and lists what it has."""
+    pairs = [pair for unit in model.units for pair in unit.inputs]
+    partners = {second for first, second in pairs if a.fits(first)}
+    known = sorted(partners or {first for first, _ in pairs}, key=lambda x: (x.wide, str(x)))
+    return (
+        f"{model} cannot multiply {a} by {b}. It multiplies "
+        f"{f'{a} by: ' if partners else ''}{', '.join(map(str, known))}."
+    )
+
+
+def _follow(
+    path: Model, changes: dict[str, Any], dropped: frozenset[tuple[Input, Input]]
+) -> Model | None:
     """A path of a model that gets these changes and loses these inputs."""
     own = {key: value for key, value in changes.items() if key != "inputs"}
     if path.inputs & dropped:
@@ -234,6 +275,8 @@ def _follow(path: Model, changes: dict[str, Any], dropped: frozenset[tuple[Input
     try:
         return path.replace(**own) if own else path
     except ValueError as error:
+        if all(a.wide for a, _ in path.inputs):
+            return None
         raise ValueError(
             f"The changes do not fit the path {path.name}: {error} Change that parameter too, or "
             "give paths=, such as () for none."
