@@ -16,6 +16,7 @@ from mxjax.models.census import Census
 from mxjax.models.decoder import Decoder, checked_tokens, predict
 from mxjax.models.layer import run
 from mxjax.models.loading import Streamed
+from mxjax.models.sharding import compiled
 from mxjax.nnx.hooks import hooked
 
 Model = Decoder | Streamed
@@ -139,7 +140,9 @@ class Pass(NamedTuple):
         for start in progress(range(0, targets.size, size)):
             # The last part wraps round, to keep its shape.
             at = np.divmod(np.arange(start, start + size) % targets.size, targets.shape[1])
-            parts.append(np.asarray(_measure(heads, [p.residual[at] for p in passes], targets[at])))
+            parts.append(
+                np.asarray(_measure(heads, (targets[at], [p.residual[at] for p in passes])))
+            )
         return np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
 
     def score(self, reference: "Pass | None" = None, progress: Progress = iter) -> Score:
@@ -164,19 +167,27 @@ def _mean_and_error(windows: np.ndarray) -> tuple[float, float]:
     return float(windows.mean()), float(error)
 
 
-@nnx.jit
-def _measure(heads: list[Any], residuals: list[Any], targets: Any) -> Array:
+@compiled
+def _measure(heads: list[Any], batch: tuple[Array, list[Array]]) -> Array:
     """Each token's loss; with a reference, also the KL, the agreement and the loss change."""
-    logs = [
-        jax.nn.log_softmax(predict(head, x).astype(jnp.float32))
-        for head, x in zip(heads, residuals, strict=True)
-    ]
-    loss, *base = (-jnp.take_along_axis(x, targets[:, None], -1)[:, 0] for x in logs)
+    targets, residuals = batch
+    logits = [predict(head, x) for head, x in zip(heads, residuals, strict=True)]
+    # Token by token, every pass over the vocabulary stays in the cache.
+    return jax.lax.map(lambda row: _measure_one(*row), (targets, logits)).T
+
+
+def _measure_one(target: Array, logits: list[Array]) -> Array:
+    q, *base = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in logits)
     if not base:
-        return loss[None]
-    q, p = logs
-    agree = (q.argmax(-1) == p.argmax(-1)).astype(jnp.float32)
-    return jnp.stack([loss, (jnp.exp(p) * (p - q)).sum(-1), agree, loss - base[0]])
+        return -q[target, None]
+    [p] = base
+    agree = (_top(q) == _top(p)).astype(jnp.float32)
+    return jnp.stack([-q[target], (jnp.exp(p) * (p - q)).sum(), agree, p[target] - q[target]])
+
+
+def _top(x: Array) -> Array:
+    """`argmax`, as two reductions that a CPU vectorises."""
+    return jnp.where(x == x.max(), jnp.arange(len(x)), len(x)).min()
 
 
 def _check_causal(module: nnx.Module, name: str) -> None:

@@ -1,11 +1,11 @@
 """Where a model's weights go on a mesh, and compiled steps that run on any."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
-from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mxjax.nnx.placement import on_explicit_mesh
@@ -28,28 +28,32 @@ def shard(outline: nnx.Module, mesh: Mesh) -> None:
         variable.set_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
 
 
-def compiled(step: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
-    """`nnx.jit` for a function of modules and a batch, whose result is sharded as that batch.
+def compiled(step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A function of modules and a batch, compiled once for modules of each structure.
 
-    On an explicit mesh too, the compiler shards what lies between.
+    Unlike `nnx.jit`, it hands back only the variables that changed, so no weight is copied. On an
+    explicit mesh the result is sharded as the batch, and the compiler shards what lies between.
     """
 
-    def pure(graph: Any, state: Any, x: Array) -> tuple[Array, Any]:
+    def pure(graph: Any, state: Any, x: Any) -> tuple[Any, Any]:
         modules = nnx.merge(graph, state, copy=True)
-        return step(modules, x), nnx.state(modules, nnx.RngState)
+        y, given = step(modules, x), set(map(id, jax.tree.leaves(state)))
+        return y, nnx.state(modules, lambda _, v: not given >= set(map(id, jax.tree.leaves(v))))
 
-    def run(modules: Any, x: Array) -> Array:
-        graph, state = nnx.split(modules)
+    @functools.partial(jax.jit, static_argnums=0)
+    def jitted(graph: Any, state: Any, x: Any) -> tuple[Any, Any]:
+        function = functools.partial(pure, graph)
         if not on_explicit_mesh(leaf := jax.tree.leaves(state)[0]):
-            return step(modules, x)
+            return function(state, x)
         whole = jax.typeof(leaf).sharding.update(spec=PartitionSpec())
-        batch = whole.update(spec=PartitionSpec(*jax.typeof(x).sharding.spec[:1]))
+        rows = jax.typeof(jax.tree.leaves(x)[0]).sharding.spec[:1]
+        shardings = whole.update(spec=PartitionSpec(*rows)), whole
         with jax.sharding.use_abstract_mesh(whole.mesh):
-            automatic = jax.sharding.auto_axes(
-                lambda state, x: pure(graph, state, x), out_sharding=(batch, whole)
-            )
-            y, streams = automatic(state, x)
-        nnx.update(modules, streams)
+            return jax.sharding.auto_axes(function, out_sharding=shardings)(state, x)
+
+    def run(modules: Any, x: Any) -> Any:
+        y, changed = jitted(*nnx.split(modules), x)
+        nnx.update(modules, changed)
         return y
 
-    return nnx.jit(run)
+    return run

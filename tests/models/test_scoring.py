@@ -1,8 +1,11 @@
 """`evaluate`, `read_tokens` and `mxjax eval`."""
 
 import codecs
+import itertools
 import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -170,3 +173,36 @@ def test_bad_input_gets_one_line(arguments, message, llama, tmp_path):
     result = run("llama", *arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert message in result.stderr
+
+
+CAPPED = """
+import os, resource, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Each thread's stack counts.
+resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]),) * 2)
+from mxjax.cli import app
+app(sys.argv[2:])
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the limit cover mappings")
+def test_a_model_larger_than_the_memory_that_the_command_may_use(tmp_path):
+    """Two random layers, then many of zeros, which change nothing and take no room on disk."""
+    wide = LLAMA | {"hidden_size": 512, "intermediate_size": 4096}
+    folder, cap, depth = folders.write(tmp_path / "big", wide), 3 << 29, 80
+    options = [folder, "--weights", "mxfp4", "--json"]
+    expected = rows(*options)
+    shapes = {k: x for k, x in checkpoint.load(folder).shapes.items() if ".layers.0." in k}
+    header, size = {}, 0
+    for index, (name, shape) in itertools.product(range(2, depth), shapes.items()):
+        span = [size, size := size + 4 * math.prod(shape)]
+        entry = {"dtype": "F32", "shape": shape, "data_offsets": span}
+        header[name.replace(".0.", f".{index}.")] = entry
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
+    with open(folder / "zeros.safetensors", "wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
+    folders.change_config(folder, num_hidden_layers=depth)
+    command = [sys.executable, "-c", CAPPED, str(cap), "eval", "--text", "text.txt", *SIZES]
+    found = json.loads(subprocess.check_output([*command, *options]))["rows"]
+    assert size > 1.3 * cap and found == [pytest.approx(row, rel=1e-4) for row in expected]
