@@ -170,13 +170,18 @@ def quantize_block(values, spec, rule, rounding, g, headroom):
     return [signed_code(s, c, element) for s, c in zip(signs, codes, strict=True)], code
 
 
-def block_slices(shape, block, axis):
-    """Each block's index among the scales, and its slices of the tensor."""
+def block_sides(shape, block, axis):
     sides = [1] * len(shape)
     if isinstance(block, tuple):
         sides[-2:] = block
     elif block:
         sides[axis] = block
+    return sides
+
+
+def block_slices(shape, block, axis):
+    """Each block's index among the scales, and its slices of the tensor."""
+    sides = block_sides(shape, block, axis)
     counts = [-(-n // side) for n, side in zip(shape, sides, strict=True)]
     return counts, [
         (index, tuple(slice(i * s, (i + 1) * s) for i, s in zip(index, sides, strict=True)))
@@ -212,12 +217,18 @@ def quantize(
 def exact_values(codes, scales, spec, axis=-1):
     """Elements times block scales, in float64, which holds them exactly."""
     element, block, scale, _ = FORMATS.get(spec, spec)
-    out = np.vectorize(lambda code: value(int(code), element), otypes=[float])(codes)
+    out = values_of(codes, element)
     if scale:
+        sides = block_sides(out.shape, block, axis)
+        owners = (np.arange(n) // side for n, side in zip(out.shape, sides, strict=True))
         with np.errstate(invalid="ignore"):
-            for index, where in block_slices(out.shape, block, axis)[1]:
-                out[where] *= value(int(scales[index]), scale)
+            out *= values_of(scales, scale)[np.ix_(*owners)]
     return out
+
+
+def values_of(codes, element):
+    distinct, where = np.unique(np.asarray(codes), return_inverse=True)
+    return np.array([value(code, element) for code in distinct.tolist()], float)[where]
 
 
 def dequantize(codes, scales, g, spec, axis=-1, dtype=np.float32, limit=None):

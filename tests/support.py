@@ -85,10 +85,12 @@ def count_matmuls(function, *args):
     return found["mx_scaled_matmul"], found["dot_general"] + found["conv_general_dilated"]
 
 
-def check_against_reference(x, spec, axis=-1, rule=None, rounding="nearest_even", g=None, **more):
+def check_against_reference(
+    x, spec, axis=-1, rule=None, rounding="nearest_even", g=None, oracle=reference.quantize, **more
+):
     """`quantize`, `dequantize` and `fake_quantize` all give the reference's bits."""
     quantizer = mx.Quantizer(as_format(spec), rule, rounding, **more)
-    expected = reference.quantize(x, spec, axis, rule, rounding, g, **more)
+    expected = oracle(x, spec, axis, rule, rounding, g, **more)
     q = mx.quantize(x, quantizer, axis, tensor_scale=g)
     assert_same_bits((q.tensor_scale, q.scales, q.codes), expected[::-1])
     values = reference.dequantize(*expected, spec, axis, x.dtype, ml_dtypes.finfo(x.dtype).max)

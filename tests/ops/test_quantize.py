@@ -1,5 +1,6 @@
 """Codes, scales and values against the slow reference."""
 
+import functools
 from fractions import Fraction
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 
 import mxjax as mx
 from tests import reference
+from tests.ops import sweeps
 from tests.support import (
     DTYPES,
     MX,
@@ -91,18 +93,28 @@ def test_float32_rounding_boundaries_under_each_scale(format, rounding, scale_co
     check_against_reference(np.vstack(rows), format, rounding=rounding)
 
 
+def swept(x, *arguments, **options):
+    """The reference for long sweeps, once it has matched the slow one on some rows of this one."""
+    rows = x[np.random.default_rng(0).integers(len(x), size=2**16 // 128 // x[0].size or 1)]
+    for some in (rows, x[-1:]):
+        expected = reference.quantize(some, *arguments, **options)
+        assert_same_bits(sweeps.quantize(some, *arguments, **options), expected)
+    return sweeps.quantize(x, *arguments, **options)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("format", NAMED)
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_every_16_bit_pattern(format, dtype):
+    check = functools.partial(check_against_reference, oracle=swept)
     patterns = np.arange(2**16, dtype=np.uint16)
     # Neighbours share a block; then blocks span several binades; then each value sets a scale.
     near, wide = patterns.reshape(-1, 32), patterns.reshape(-1, 32, 32).swapaxes(1, 2)
     for rounding in ROUNDINGS:
-        check_against_reference(wide.view(dtype), format, rounding=rounding)
-    check_against_reference(near.view(dtype), format, per_row=format not in MX)
+        check(wide.view(dtype), format, rounding=rounding)
+    check(near.view(dtype), format, per_row=format not in MX)
     for rule in ["floor", "ceil", "even", "rceil"] * (format in MX):
-        check_against_reference(patterns[:, None].view(dtype), format, rule=rule)
+        check(patterns[:, None].view(dtype), format, rule=rule)
 
 
 @pytest.mark.parametrize("spec", NAMED + OWN[:3] + OWN[5:7], ids=str)
