@@ -7,10 +7,13 @@ import typer
 
 from mxjax._src.choices import check_choice
 from mxjax.cli.output import print_table, reporting_errors
-from mxjax.isa import INSTRUCTIONS, Layout
+from mxjax.isa import INSTRUCTIONS, Instruction, Layout
 from mxjax.isa.matrix import MatrixInstruction
+from mxjax.isa.widen import CrossLaneWiden, scale_selectors, scale_sources
 
-MATRIX_INSTRUCTIONS = {op.name: op for op in INSTRUCTIONS if isinstance(op, MatrixInstruction)}
+WAVE_WIDE = {
+    op.name: op for op in INSTRUCTIONS if isinstance(op, MatrixInstruction | CrossLaneWiden)
+}
 
 
 def layout(
@@ -22,16 +25,24 @@ def layout(
     find: Annotated[
         tuple[str, int, int] | None, typer.Option(help="Locate one entry only, such as: a 5 70.")
     ] = None,
+    scale_sel: Annotated[
+        int | None, typer.Option(help="For cvt_scale_pk*: show every lane under this selector.")
+    ] = None,
 ) -> None:
-    """Show which lane holds which entries of a matrix instruction's operands."""
+    """Show which lane holds a matrix instruction's entries, or a conversion's scales."""
     name = instruction.lower().removeprefix("v_")
     a, b = (int(text) if text and text.isdecimal() else text for text in (a_format, b_format))
     with reporting_errors():
-        check_choice("matrix instruction", name, MATRIX_INSTRUCTIONS)
-        op = MATRIX_INSTRUCTIONS[name]
+        check_choice("instruction that works across lanes:", name, WAVE_WIDE)
+        if isinstance(op := WAVE_WIDE[name], CrossLaneWiden):
+            if a_format or b_format or a_sel or b_sel or find:
+                raise ValueError(f"{name} is a conversion. Its only option is --scale-sel.")
+            return _show_scales(op, scale_sel)
+        if scale_sel is not None:
+            raise ValueError(f"{name} has no scale_sel. Use --a-sel and --b-sel.")
         layouts = op.layouts(a, b, a_sel, b_sel)
         location = find and layouts.locate(find[0].lower(), *find[1:])
-    print(f"{op.target} {name} ({op.evidence}). {op.basis.source}")
+    _introduce(op)
     if find:
         print(f"{find[0]}[{find[1]}, {find[2]}]: {location}")
         return
@@ -39,6 +50,29 @@ def layout(
     print("A lane's entries are listed from the lowest bits of its first register up.")
     rows = [{"lane": i} | {x.name: _entries(x, i) for x in shown} for i in range(op.wave)]
     print_table(rows, {"lane": ("lane", "d")} | {x.name: (_heading(x), "") for x in shown})
+
+
+def _introduce(op: Instruction) -> None:
+    print(f"{op.target} {op.name} ({op.evidence}). {op.basis.source}")
+
+
+def _show_scales(op: CrossLaneWiden, scale_sel: int | None) -> None:
+    """Where each lane finds its scale under one selector, or each half of a wave under all."""
+    rows: list[dict[str, object]] = []
+    for sel in scale_selectors(op.element.bits) if scale_sel is None else [scale_sel]:
+        lanes, bytes_ = scale_sources(op.element.bits, sel, op)
+        if scale_sel is None:
+            halves = {"byte for lanes 0-15": bytes_[0], "byte for lanes 16-31": bytes_[16]}
+            rows.append({"scale_sel": sel, "from lanes": f"{lanes[0]}-{lanes[15]}"} | halves)
+        else:
+            rows += [
+                {"lane": i, "scale from lane": lane, "byte": bytes_[i]}
+                for i, lane in enumerate(lanes)
+            ]
+    _introduce(op)
+    print(f"A lane's {op.count} elements share one scale. Lanes L and L + 16 read the same lane.")
+    print_table(rows, {name: (name, "") for name in rows[0]})
+    print(f"Unknown: {op.basis.unknown}")
 
 
 def _heading(operand: Layout) -> str:

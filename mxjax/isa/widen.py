@@ -127,9 +127,14 @@ class CrossLaneWiden(_Widening):
         return self._run(src, scale, 0, fp16_ovfl, flush_denormals, int(scale_sel))
 
 
+def scale_selectors(bits: int) -> range:
+    """The values of `scale_sel` for elements of this width."""
+    return range(12 if bits == 8 else 16)
+
+
 def scale_sources(bits: int, scale_sel: int, owner: object) -> tuple[np.ndarray, np.ndarray]:
     """For each lane of a wave, the lane and the byte that hold its scale."""
-    scale_sel = selector(owner, "scale_sel", scale_sel, range(12 if bits == 8 else 16))
+    scale_sel = selector(owner, "scale_sel", scale_sel, scale_selectors(bits))
     s0, s1, s2, s3 = (scale_sel >> i & 1 for i in range(4))
     half, row = np.divmod(np.arange(WAVE, dtype=np.uint32), 16)
     if bits == 8:
