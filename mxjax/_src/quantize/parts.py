@@ -13,6 +13,7 @@ from mxjax._src.quantize.blocks import Blocks
 from mxjax._src.quantize.noise import Seeds, noise, subkey, typed_key
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.quantize.roundings import OwnRounding, as_floats, limit
+from mxjax._src.quantize.rules.like import Like
 from mxjax._src.quantize.scaling import choose_scales
 from mxjax._src.xla.fusion import keep_shape, largest, materialize
 
@@ -115,8 +116,15 @@ def encode(
         # Under any other scale than a power of two, a kernel divides first, and converts a float32.
         dtype = x.dtype if quantizer.only_shifts else jnp.float32
         source = noise(key, quantizer.hardware, blocks, bits, dtype)  # type: ignore[arg-type]
-    scaled = scales.divide(bits & MAGNITUDE, near=overshoot is not None)
-    elements = rounder.elements(bits, scaled, limit(scales, overshoot), format.element, source)
+    if isinstance(rule, Like):  # It may overflow, and NaN in its arithmetic spoils the block.
+        bits = rule.scaled(site, scales)
+        scaled = bits & MAGNITUDE
+        elements = rounder.elements(bits, scaled, limit(scales, 0), format.element, source)
+        lost = elements.broken
+        elements = elements._replace(broken=scaled > INF if lost is None else (scaled > INF) | lost)
+    else:
+        scaled = scales.divide(bits & MAGNITUDE, near=overshoot is not None)
+        elements = rounder.elements(bits, scaled, limit(scales, overshoot), format.element, source)
     sign, magnitude, code, broken = elements
     if format.scale is None:  # No scale can be NaN in an element's place.
         assert format.element.nan_code is not None
@@ -134,5 +142,5 @@ def encode(
     if (stored := scales.tensor) is not None:
         shape = blocks.rows_shape if quantizer.per_row else ()
         stored = stored.reshape(shape if tensor_scale is None else tensor_scale.shape)
-    in_range = format.scale is not None
+    in_range = format.scale is not None and not isinstance(rule, Like)
     return Parts(blocks, sign, magnitude, code, scales, stored, in_range, as_floats(bits, scaled))

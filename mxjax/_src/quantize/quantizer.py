@@ -13,8 +13,10 @@ from mxjax._src.quantize import plugins
 from mxjax._src.quantize.gradients import GRADIENTS, Gradient
 from mxjax._src.quantize.roundings import ROUNDINGS, OwnRounding, Rounding
 from mxjax._src.quantize.rules import SCALE_RULES
+from mxjax._src.quantize.rules.like import Like
 from mxjax._src.quantize.rules.own import OwnRule, default_rule
 from mxjax._src.quantize.rules.rule import ScaleRule
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.units.dither import AMD_ELEMENTS, ELEMENTS_PER_SEED, Target
 
 Stage = str | Callable[..., Any]
@@ -92,6 +94,52 @@ class Quantizer:
         )
         self._check()
 
+    @classmethod
+    def like(
+        cls,
+        library: str,
+        format: Format | str,
+        scale_rule: str | None = None,
+        *,
+        global_scale: float | None = None,
+        **options: Any,
+    ) -> "Quantizer":
+        """The quantiser that gives another library's bits, its ties, clamps and faults included.
+
+        Args:
+            library: `"torchao"`, `"transformer-engine"`, `"vllm"`, `"compressed-tensors"`,
+                `"modelopt"`, `"aiter"`, `"triton"`, `"deepgemm"`, `"microxcaling"` or `"qwix"`.
+            format: A `Format` or its name. Qwix's `"nvfp4"` has no tensor scale.
+            scale_rule: One of the library's, where it has several; its default if left out.
+            global_scale: The library's given reciprocal of the tensor scale, where it works with
+                that. Passing `1 / global_scale` as a `tensor_scale` could lose its last bit.
+            **options: `rounding`, `gradient`, `per_row`, `hardware` or `tensor_scale`.
+
+        Raises:
+            ValueError: If the library's arithmetic for this format is not known.
+
+        Examples:
+            >>> from mxjax import quantize
+            >>> x = np.float32([4.75] + [0] * 15 + [2, -0.59375])  # The last is a tie, nearly.
+            >>> for quantizer in ("nvfp4", Quantizer.like("transformer-engine", "nvfp4")):
+            ...     print(quantize(x, quantizer).codes[-1])
+            11
+            12
+        """
+        format, rule = as_format(format), Like(library, scale_rule)
+        if (row := rule.row(format)).tensor is None:
+            format = dataclasses.replace(format, tensor_scale=False)
+        if global_scale is not None:
+            if not row.inverse or "tensor_scale" in options:
+                raise ValueError(
+                    "global_scale is for libraries that keep the tensor scale's reciprocal, and "
+                    f"takes the place of tensor_scale. For {library}, pass only tensor_scale."
+                )
+            rule = Like(library, scale_rule, given := _static_scale(global_scale, format))
+            options["tensor_scale"] = 1 / given
+        options.setdefault("rounding", row.rounding)
+        return cls(format, rule, **options)
+
     def _check(self) -> None:
         format, headroom, prescale = self.format, self.headroom, self.prescale
         if format.scale and format.scale.exponent_bits == 8 and format.tensor_scale:
@@ -124,6 +172,8 @@ class Quantizer:
                 f"prescale takes E8M0 scales and a factor from 1/256 to 1, such as 3/4; got "
                 f"{format.name} and {prescale}. With other scales, use headroom."
             )
+        if isinstance(self.rule, Like) and (headroom, prescale) != (1, 1):
+            raise ValueError(f"{self.rule.library} has no headroom or prescale. Leave them out.")
         if not self.rule.adaptive and (self.per_row or headroom != 1):
             raise ValueError(
                 f"scale_rule={self.scale_rule!r} computes no scale. Leave per_row and headroom out."
@@ -240,7 +290,8 @@ def _static_scale(scale: Any, format: Format) -> float:
         raise ValueError(
             f"{format.name} has no tensor scale. Leave tensor_scale out, or use nvfp4."
         )
-    if np.ndim(scale) or not 0 < (value := float(np.float32(scale))) < np.inf:
+    given = np.asarray(from_torch(scale), np.float32)
+    if given.size != 1 or not 0 < (value := given.item()) < np.inf:
         raise ValueError(
             f"A static tensor_scale must be one positive, finite number; got {scale!r}."
         )

@@ -25,6 +25,8 @@ class Site(NamedTuple):
         target: The value that a block's largest is aimed at, for scales other than E8M0.
         rounding: How its elements will be rounded.
         key: If the rule is stochastic.
+        dtype: The type that it had.
+        own_tensor_scale: Another library's number for its tensor scale, if that computed it.
     """
 
     blocks: Blocks
@@ -34,6 +36,8 @@ class Site(NamedTuple):
     target: float
     rounding: Rounding | OwnRounding = NEAREST
     key: Array | None = None
+    dtype: Any = jnp.float32
+    own_tensor_scale: Array | None = None
 
     @property
     def format(self) -> Format:
