@@ -36,7 +36,8 @@ def make(target: str, folder: PathLike, *, rows: int = ROWS, seed: int = 0) -> P
     """Writes `inputs.zip` and the runner, `run.py`, into a new folder.
 
     Args:
-        target: `"gfx950"`, `"gfx1250"`, `"gfx942"`, `"hopper"`, `"ada"` or `"blackwell"`.
+        target: `"gfx950"`, `"gfx1250"`, `"gfx942"`, `"blackwell"`, `"hopper"`, `"ada"` or
+            `"ampere"`; or one of the last four with `_f16`, for float16 accumulators.
         folder: A folder that is empty or does not exist yet.
         rows: Dot products for each instruction and pair of formats: a multiple of 256 up to 65,536.
             A few leading forms, which the fit rests on, get at least 32,768.

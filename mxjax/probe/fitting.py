@@ -44,9 +44,10 @@ def identify(
     formats only, and its evidence is `"inferred"`.
 
     Args:
-        fn: Maps `(a_codes, b_codes, c)` to `d`. Codes are uint8 `[rows, k]`, and `c` and `d` are
-            float32 `[rows]`, all in NumPy. For each format with block scales, their uint8 codes
-            `[rows, k / block]` follow as one more argument.
+        fn: Maps `(a_codes, b_codes, c)` to `d`. Codes are `[rows, k]`: uint8, or uint16 for
+            bfloat16 and float16, or uint32 for TF32. `c` and `d` are float32 `[rows]`, all in
+            NumPy. For each format with block scales, their uint8 codes `[rows, k / block]` follow
+            as one more argument.
         a_format: A `Format`, its name, or an element's name for no scales. A tensor scale is
             applied after the unit, and so is left out.
         b_format: Likewise.
@@ -68,7 +69,8 @@ def identify(
 
     rows = ask(FIRST_ROWS, MODELS["gfx950"])
     units = (unit for model in MODELS.values() for unit in model.units)
-    starts = [search.as_point(unit) for unit in units if unit.result_format == "float32"]
+    kin = (unit for unit in units if any(a.wide == form.a.wide for a, _ in unit.inputs))
+    starts = [search.as_point(unit) for unit in kin if unit.result_format == "float32"]
     for _ in range(ROUNDS):
         point = nans.fit(search.fit([rows], starts), [rows])
         model = search.as_model(point).replace(name="identified", inputs=frozenset([form[:2]]))
@@ -98,6 +100,8 @@ def _checked_form(a_format: Format | str, b_format: Format | str, k: int) -> For
         Input(ELEMENTS[x]) if isinstance(x, str) and x in ELEMENTS else Input.of(as_format(x))
         for x in (a_format, b_format)
     )
+    if (a.wide or b.wide) and a != b:
+        raise ValueError(f"A 16-bit or TF32 instruction takes one format twice; got {a} and {b}.")
     small, large = sorted(side.block or 1 for side in (a, b))
     if k not in range(2, DEEPEST + 1) or k % large or large % small:
         raise ValueError(
@@ -112,9 +116,9 @@ def check(path: PathLike, hardware: Model | str | None = None) -> Report:
     """Compares every row of a capture with a model: by default, the built-in one of its target."""
     recorded = capture.read(path)
     model = as_model(hardware or recorded.target, "check")
-    if model.result_format != "float32":
+    if model.result_format != (own := MODELS[recorded.target].result_format):
         raise ValueError(
-            f"{model} has {model.result_format} accumulators, but a capture's are float32. "
+            f"{model} has {model.result_format} accumulators, but this capture's are {own}. "
             f"Check it against a model such as {recorded.target!r}."
         )
     outcomes = [

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from mxjax._src.formats import packing
+from mxjax._src.formats.scales import storage
 from mxjax._src.units.dither import AMD_ELEMENTS
-from mxjax._src.units.model import Input
+from mxjax._src.units.model import Input, ResultFormat
 from mxjax.isa.layout import Layout
 from mxjax.isa.matrix import MatrixInstruction
 from mxjax.isa.tiling import Tiling
@@ -24,6 +25,9 @@ TRITON_TYPES = {
     "e5m2fnuz": "float8e5b16",
     "e2m1": "uint8",
     "e8m0": "uint8",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "tf32": "float32",
 }
 LANES = {"gfx950": 64, "gfx1250": 32}
 # The compiler cannot see hazards inside assembly. These waits are longer than any that it inserts.
@@ -105,7 +109,7 @@ class Dot:
     def family(self) -> object:
         """What it shares with the jobs that are likely to use the same adder."""
         a, b, _ = self.form
-        return a if a.scale and a.element.bits == b.element.bits == 4 else None
+        return a if a.wide or a.scale and a.element.bits == b.element.bits == 4 else None
 
     @property
     def order_in_doubt(self) -> bool:
@@ -128,6 +132,7 @@ class TileDot(Dot):
     size: int
     warps: int
     repeats: int = 1
+    result: ResultFormat = "float32"
 
     def pack(self, rows: Rows, rng: np.random.Generator) -> tuple[dict[str, Any], Buffers]:
         a, b, k = self.form
@@ -135,14 +140,17 @@ class TileDot(Dot):
             "ROWS": self.size,
             "BLOCKS": rows.scale_a.shape[1],
             "SCALE_TYPE": TRITON_TYPES[a.scale.name if a.scale else "e8m0"],
+            "C_TYPE": self.result,
+            "PRECISION": "tf32" if a.element.name == "tf32" else None,
             "num_warps": self.warps,
         }
         if self.instruction.startswith("v_mfma"):
             arguments["matrix_instr_nonkdim"] = self.size
-        buffers = {"c": rows.c, "scale_a": rows.scale_a, "scale_b": rows.scale_b}
+        c = rows.c.astype(self.result)
+        buffers = {"c": c, "scale_a": rows.scale_a, "scale_b": rows.scale_b}
         for side, element, codes in (("A", a.element, rows.a), ("B", b.element, rows.b)):
             buffers[side.lower()] = np.asarray(_pack(codes, element.bits))
-            arguments[f"{side}_BYTES"] = k * element.bits // 8
+            arguments[f"{side}_LENGTH"] = k * element.bits // (8 * codes.itemsize)
             arguments[f"{side}_NAME"] = element.name
             arguments[f"{side}_TYPE"] = TRITON_TYPES[element.name]
         return {
@@ -150,19 +158,20 @@ class TileDot(Dot):
             "instruction": self.instruction,
             "repeats": self.repeats,
             "programs": len(rows) // self.size,
-            "result_bytes": 4 * len(rows),
+            "result_bytes": c.nbytes,
             "arguments": arguments,
         }, buffers
 
     def unpack(self, buffers: Buffers, version: int) -> Rows:
-        c, k = buffers["c"].view("<f4"), self.form.k
+        c, d = (buffers[name].view(self.result).astype(np.float32) for name in ("c", "result"))
+        k = self.form.k
         codes, scales = [], []
         for name, side in (("a", self.form.a), ("b", self.form.b)):
             words = buffers[name].view("<u4").reshape(len(c), k * side.element.bits // 32)
-            codes.append(np.asarray(_unpack(words, side.element.bits, k), np.uint8))
+            codes.append(np.asarray(_unpack(words, side.element.bits, k), storage(side.element)))
             scales.append(buffers[f"scale_{name}"].reshape(len(c), self.form.blocks(side)))
-        d = buffers["result"].view("<u4").reshape(c.shape)
-        return Rows(self.form, codes[0], codes[1], c, scales[0], scales[1], d)
+        bits = d.view(np.uint32).reshape(c.shape)
+        return Rows(self.form, codes[0], codes[1], c, scales[0], scales[1], bits)
 
 
 @dataclasses.dataclass(frozen=True)

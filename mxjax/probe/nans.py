@@ -23,7 +23,8 @@ def rivals(point: Point, sets: Iterable[Rows]) -> list[tuple[int, Point]]:
     patterns = dict.fromkeys([*own, *commonest, 0x7FFFFFFF, 0xFFC00000])
 
     # Two patterns that no row has show which rule each row follows, without trying them all.
-    free = (bits for bits in itertools.count(0x7FE00001) if bits not in seen)
+    stored = -1 << 23 - as_model(point).result.nmant
+    free = (bits for bits in itertools.count(0x7FE02000, 0x2000) if bits not in seen)
     invalid, operand = next(free), next(free)
     marked = point | {"nan_bits": invalid, "operand_nan_bits": operand}
     found, scored = np.concatenate([rows.d for rows in nans]), []
@@ -31,7 +32,7 @@ def rivals(point: Point, sets: Iterable[Rows]) -> list[tuple[int, Point]]:
         model = as_model(marked | {"keeps_c_nan": keeps})
         causes = np.concatenate([rows.predict(model) if len(rows) else rows.d for rows in nans])
         for first, second in itertools.product(patterns, patterns):
-            choices = [np.uint32(first), np.uint32(second)]
+            choices = [np.uint32(first & stored), np.uint32(second & stored)]
             bits = np.select([causes == invalid, causes == operand], choices, causes)
             rule = zip(NAN_KEYS, (first, None if second == first else second, keeps), strict=True)
             scored.append((int((bits != found).sum()), point | dict(rule)))

@@ -5,15 +5,16 @@ cancel, sets the exponent; what is left of the small ones shows where and how bi
 other rows are dense, or hold special values.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from mxjax._src.formats import Element
-from mxjax._src.formats.element import E8M0
+from mxjax._src.formats.element import E8M0, TF32
 from mxjax._src.units.model import Input, Model
-from mxjax.probe.rows import Form, Rows, values
+from mxjax.probe.rows import BARE_TF32, Form, Rows, values
 
 WIDEST_GAP = 54
 # -0, both infinities, NaNs with payloads, subnormals and the largest number.
@@ -75,10 +76,17 @@ PROBES = (
 
 def draw(form: Form, count: int, rng: np.random.Generator, near: Model) -> Rows:
     """`count` rows in random order. Half the targeted ones aim at the widths of `near`."""
+    if form.a.element == TF32:
+        bare = draw(Form(Input(BARE_TF32), Input(BARE_TF32), form.k), count, rng, near)
+        low = rng.integers(1 << TF32.ignored_bits, size=(2, *bare.a.shape), dtype=np.uint32)
+        a, b = (np.stack([bare.a, bare.b]) << TF32.ignored_bits) | low
+        return dataclasses.replace(bare, form=form, a=a, b=b)
     share = -(-count // (len(PROBES) + 6))
     parts = [_targeted(form, probe, share, rng, near) for probe in PROBES]
     parts += [_dense(form, 5 * share, rng), _special(form, share, rng)]
     rows = Rows.join(parts)
+    with np.errstate(all="ignore"):
+        rows.c[:] = rows.c.astype(near.result_format)
     return rows[rng.permutation(len(rows))[:count]]
 
 
@@ -106,9 +114,11 @@ def _targeted(form: Form, probe: Probe, n: int, rng: np.random.Generator, near: 
     }
     plain = rng.random(n) < (0.85 if {"tie", "other"} & {*probe.products} else 0.4)  # Powers of 2.
     top = _top_exponents(form, n, rng)
-    if probe.underflow and not probe.products:
+    if near.result_format == "float16":
+        top = rng.integers(*((-26, -13) if probe.underflow else (6, 17)), n)
+    elif probe.underflow and not probe.products:
         top, plain = rng.integers(-149, -100, n), np.zeros(n, bool)
-    elif probe.underflow and E8M0 in (form.a.scale, form.b.scale):
+    elif probe.underflow and _spans_float32(form):
         top = either(0.4, -150, rng.integers(-149, -140, n))
         gap = top - rng.integers(-182, -150, n)
         plain |= rng.random(n) < 0.8
@@ -138,10 +148,14 @@ def _targeted(form: Form, probe: Probe, n: int, rng: np.random.Generator, near: 
     return rows
 
 
+def _spans_float32(form: Form) -> bool:
+    return any(side.scale == E8M0 or side.element.exponent_bits == 8 for side in (form.a, form.b))
+
+
 def _top_exponents(form: Form, n: int, rng: np.random.Generator) -> np.ndarray:
-    """High enough to leave room for gaps; where scales allow, also near both ends of float32."""
+    """High enough to leave room for gaps; where formats allow, also near both ends of float32."""
     sides = form.a, form.b
-    if all(side.scale != E8M0 for side in sides):
+    if not _spans_float32(form):
         highest = sum(x.element.emax + (x.scale.emax if x.scale else 0) for x in sides)
         return highest - rng.choice([1, 1, 2, 3, 12], n)
     levels = rng.integers(-20, 20, n), rng.integers(-165, -100, n), rng.integers(124, 131, n)
@@ -149,8 +163,9 @@ def _top_exponents(form: Form, n: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _blank(form: Form, n: int) -> Rows:
-    lengths = form.k, form.k, form.blocks(form.a), form.blocks(form.b)
-    a, b, scale_a, scale_b = (np.zeros((n, length), np.uint8) for length in lengths)
+    sides = form.a, form.b
+    a, b = (np.zeros((n, form.k), np.min_scalar_type((1 << x.element.bits) - 1)) for x in sides)
+    scale_a, scale_b = (np.zeros((n, form.blocks(side)), np.uint8) for side in sides)
     return Rows(form, a, b, np.zeros(n, np.float32), scale_a, scale_b, np.zeros(n, np.uint32))
 
 
@@ -199,7 +214,7 @@ def _code(
 ) -> np.ndarray:
     """Codes of positive values with these exponents, within the element's range."""
     wanted = np.ldexp(1 + rng.random(exponent.shape) * ~plain, exponent)
-    positive = [element.value(code) for code in range(element.max_code + 1)]
+    positive = values(element)[: element.max_code + 1]
     return (np.searchsorted(positive, wanted, "right") - 1).clip(1)
 
 
@@ -223,10 +238,7 @@ def _dense(form: Form, n: int, rng: np.random.Generator, mild: bool = False) -> 
     """Random finite codes and scales, with `c` within 2^40 of the sum, or cancelling it."""
     rows = _blank(form, n)
     for side, codes, scales in ((form.a, rows.a, rows.scale_a), (form.b, rows.b, rows.scale_b)):
-        sizes = np.abs(values(side.element))
-        codes[:] = rng.choice(
-            np.flatnonzero(sizes <= (4 if mild else side.element.max)), codes.shape
-        )
+        codes[:] = _random_codes(side.element, codes.shape, rng, mild)
         codes *= rng.random(codes.shape) < rng.choice([0.2, 0.5, 1, 1], (n, 1))
         if side.scale == E8M0:
             centre = rng.choice([127] if mild else [127] * 6 + [58, 186], (n, 1))
@@ -245,6 +257,19 @@ def _dense(form: Form, n: int, rng: np.random.Generator, mild: bool = False) -> 
     return rows
 
 
+def _random_codes(
+    element: Element, shape: tuple[int, ...], rng: np.random.Generator, mild: bool
+) -> np.ndarray:
+    """Wide codes lie in a window for each row, or few of their products would count."""
+    if element.bits <= 8:
+        sizes = np.abs(values(element))
+        return rng.choice(np.flatnonzero(sizes <= (4 if mild else element.max)), shape)
+    centres = [0] if mild else [0] * 6 + [element.emin // 2 - 4, element.emax // 2 - 2]
+    centre, spread = (rng.choice(x, (shape[0], 1)) for x in (centres, [0, 2, 6, 14]))
+    codes = _code(element, centre + rng.integers(-spread, 2, shape), np.zeros(shape, bool), rng)
+    return np.where(rng.random(shape) < 0.5, codes, _negated(codes, element))
+
+
 def _special(form: Form, n: int, rng: np.random.Generator) -> Rows:
     """Moderate or zero products, with a few NaNs, infinities, negative zeros and subnormals."""
     rows, at = _dense(form, n, rng, mild=True), np.arange(n)
@@ -252,6 +277,8 @@ def _special(form: Form, n: int, rng: np.random.Generator) -> Rows:
     for side, codes, scales in ((form.a, rows.a, rows.scale_a), (form.b, rows.b, rows.scale_b)):
         codes[empty] = rng.choice(np.flatnonzero(values(side.element) == 0), (empty.sum(), 1))
         odd = np.flatnonzero(~np.isfinite(values(side.element)))
+        if side.element.bits > 8:  # Its many NaNs would crowd out the infinities.
+            odd = np.append(odd, odd[np.isinf(values(side.element)[odd])].repeat(len(odd) // 2))
         for _ in range(2 * bool(len(odd))):
             some = at[rng.random(n) < 0.15]
             codes[some, rng.integers(form.k, size=len(some))] = rng.choice(odd, len(some))

@@ -74,7 +74,7 @@ class Verdict:
 
 def verdicts(point: search.Point, prior: Model, sets: Sequence[Rows]) -> Table[Verdict]:
     """A verdict on each parameter of a unit that explains `sets`."""
-    fitted, ranges = search.as_model(point).parameters, search.ranges_for(sets)
+    fitted, ranges = search.as_model(point).parameters, search.ranges_for(sets, prior.result_format)
     trials = (point | {key: value} for key in ranges for value in ranges[key])
     # Leaving sets out can only make a parameter look less determined than it is.
     rivals = [search.as_model(p).parameters for p in trials if search.explains(p, sets[:8])]

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from mxjax._src.formats import Element
+from mxjax._src.formats.element import TF32
 from mxjax._src.units.accumulate import accumulate_on_host, plan
 from mxjax._src.units.matrices import LONGEST_PIECE, Matrices, Piece
 from mxjax._src.units.model import Input, Model
 
 HEAD, PART = 512, 2048
+BARE_TF32 = Element(8, 10, specials="ieee")  # Without the ignored bits, so its codes can be listed.
 
 
 class Form(NamedTuple):
@@ -35,7 +37,7 @@ class Rows:
 
     Attributes:
         form: Their formats.
-        a: uint8 codes `[rows, k]`, as is `b`.
+        a: Unsigned codes `[rows, k]`, as is `b`.
         c: float32 `[rows]`.
         scale_a: uint8 codes `[rows, blocks]`, with no blocks if there are no scales; so `scale_b`.
         d: The results' uint32 patterns, once there are any.
@@ -142,23 +144,29 @@ def _bits(pattern: np.uint32) -> str:
 @functools.cache
 def _table(input: Input, signed: bool) -> Piece:
     """Every code of a format under every scale code, decoded, as `[code, scale]`."""
-    grid: Any = np.indices((256, 256), np.uint8)
+    shape = (256, 256) if input.element.bits <= 8 else (1 << input.element.bits, 1)
+    grid: Any = np.indices(shape, np.int32)
     codes, scales = grid.reshape(2, 1, 1, -1)
     operand = Matrices(codes, scales if input.scale else None, input, signed, 1)
     piece = jax.jit(Matrices.whole, compiler_options={"xla_backend_optimization_level": 0})(operand)
-    return Piece(*(np.asarray(x).reshape(256, 256) for x in piece))  # type: ignore[arg-type]
+    return Piece(*(np.asarray(x).reshape(shape) for x in piece))  # type: ignore[arg-type]
 
 
+@functools.cache
+@np.errstate(invalid="ignore")
 def values(element: Element) -> np.ndarray:
     """What each code of an element is worth."""
-    return np.float64(_table(Input(element), True).values[: 1 << element.bits, 0])  # type: ignore[return-value]
+    table = Piece(*(x[: 1 << element.bits, 0] for x in _table(Input(element), True)))
+    return np.asarray(table.exact())
 
 
 def _decode(codes: np.ndarray, scales: np.ndarray, input: Input, signed: bool, k: int) -> Piece:
     """`[rows, k, 1]`, with the rows adjacent in memory, so that NumPy's inner loops are long."""
+    if input.element == TF32:
+        codes, input = codes >> TF32.ignored_bits, Input(BARE_TF32)
+    table = _table(input._replace(block=input.block and LONGEST_PIECE), signed)
     index = np.zeros((k, len(codes)), np.intp)
-    index[: codes.shape[1]] = codes.T.astype(np.intp) << 8
+    index[: codes.shape[1]] = codes.T.astype(np.intp) * table.values.shape[1]
     if input.block:
         index[: codes.shape[1]] |= scales.T.repeat(input.block, 0)
-    table = _table(input._replace(block=input.block and LONGEST_PIECE), signed)
     return Piece(*(x.ravel()[index].T[..., None] for x in table))

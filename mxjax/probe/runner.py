@@ -72,14 +72,16 @@ def tile(
     scale_b: tl.tensor,
     result: tl.tensor,
     ROWS: tl.constexpr,
-    A_BYTES: tl.constexpr,
-    B_BYTES: tl.constexpr,
+    A_LENGTH: tl.constexpr,
+    B_LENGTH: tl.constexpr,
     BLOCKS: tl.constexpr,
     A_NAME: tl.constexpr,
     B_NAME: tl.constexpr,
     A_TYPE: tl.constexpr,
     B_TYPE: tl.constexpr,
+    C_TYPE: tl.constexpr,
     SCALE_TYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """Multiplies rows of a by rows of b, one instruction deep, and keeps one result for each.
 
@@ -88,19 +90,21 @@ def tile(
     first = tl.program_id(0) * ROWS
     row = first + tl.arange(0, ROWS)
     column = first + (tl.arange(0, ROWS) + tl.program_id(0)) % ROWS
-    x = tl.load(a + row[:, None] * A_BYTES + tl.arange(0, A_BYTES)[None, :])
-    w = tl.load(b + column[None, :] * B_BYTES + tl.arange(0, B_BYTES)[:, None])
+    x = tl.load(a + row[:, None] * A_LENGTH + tl.arange(0, A_LENGTH)[None, :])
+    w = tl.load(b + column[None, :] * B_LENGTH + tl.arange(0, B_LENGTH)[:, None])
     x, w = x.to(A_TYPE, bitcast=True), w.to(B_TYPE, bitcast=True)
     each = tl.broadcast_to(row[:, None], (ROWS, ROWS))
-    start = tl.load(c + each).to(tl.float32, bitcast=True)
+    start = tl.load(c + each).to(C_TYPE, bitcast=True)
     if BLOCKS:
         blocks = tl.arange(0, BLOCKS)[None, :]
         s = tl.load(scale_a + row[:, None] * BLOCKS + blocks).to(SCALE_TYPE, bitcast=True)
         t = tl.load(scale_b + column[:, None] * BLOCKS + blocks).to(SCALE_TYPE, bitcast=True)
         d = tl.dot_scaled(x, s, A_NAME, w, t, B_NAME, start)
     else:
-        d = tl.dot(x, w, start)
-    tl.store(result + each, d.to(tl.int32, bitcast=True), mask=each == column[None, :])
+        d = tl.dot(x, w, start, input_precision=PRECISION, out_dtype=C_TYPE)
+    tl.store(
+        result + each, d.to(result.dtype.element_ty, bitcast=True), mask=each == column[None, :]
+    )
 
 
 class Refused(Exception):
@@ -133,8 +137,11 @@ def prepare(job: Job, buffers: dict[str, bytes], device: str) -> tuple[Any, dict
         key: getattr(tl, value) if key.endswith("_TYPE") else value
         for key, value in job["arguments"].items()
     } | {"enable_fp_fusion": False}
+    types = {"a": "A_TYPE", "b": "B_TYPE", "c": "C_TYPE", "result": "C_TYPE"}
     for name, data in (buffers | {"result": bytes(job["result_bytes"])}).items():
-        dtype = torch.int32 if name in ("words", "c", "result") else torch.uint8
+        # Floats travel as integers of their width. The scales are bytes, and registers are words.
+        own = arguments.get(types.get(name, ""), tl.uint8 if "scale" in name else tl.int32)
+        dtype = {8: torch.uint8, 16: torch.int16, 32: torch.int32}[own.primitive_bitwidth]
         arguments[name] = torch.frombuffer(bytearray(data or b"\0"), dtype=dtype).to(device)
     return {"registers": registers, "tile": tile}[job["kernel"]], arguments
 
@@ -152,7 +159,7 @@ def launch(job: Job, kernel: Any, arguments: dict[str, Any]) -> bytes:
     """Runs a prepared job."""
     kernel[(job["programs"],)](**arguments)
     result = bytearray(job["result_bytes"])
-    torch.frombuffer(result, dtype=torch.int32).copy_(arguments["result"])
+    torch.frombuffer(result, dtype=arguments["result"].dtype).copy_(arguments["result"])
     return bytes(result)
 
 

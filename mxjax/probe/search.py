@@ -45,6 +45,10 @@ RANGES: dict[str, Sequence[Any]] = {
     "products_overflow": (False, True),
     "signed_scales": (True, False),
 }
+FLOAT16: dict[str, Sequence[Any]] = {
+    "result_bits": range(10, 0, -1),
+    "min_exponent": [None, *range(-40, -9)],
+}
 NAN_KEYS = ("nan_bits", "operand_nan_bits", "keeps_c_nan")
 STRUCTURE = ("products_per_step", "products_per_group", "interleaved_groups")
 
@@ -52,7 +56,7 @@ Ranges = dict[str, Sequence[Any]]
 Point = dict[str, Any]  # A value from each range.
 
 
-def ranges_for(sets: Sequence[Rows]) -> Ranges:
+def ranges_for(sets: Sequence[Rows], result_format: str) -> Ranges:
     """The values worth trying. The parameters in `STRUCTURE` count as one."""
     depth = min(max(rows.form.k for rows in sets), 128)
     sizes = [1 << n for n in range((depth - 1).bit_length() + 1)]
@@ -61,13 +65,14 @@ def ranges_for(sets: Sequence[Rows]) -> Ranges:
         for step, group, dealt in itertools.product(sizes[::-1], sizes, (False, True))
         if group <= step and (1 < group < step or not dealt)
     ]
-    return {"structure": structures, **RANGES}
+    return {"structure": structures, **RANGES, **(FLOAT16 if result_format == "float16" else {})}
 
 
 def as_point(model: Model) -> Point:
     """The parameters of a model."""
     structure = tuple(getattr(model, key) for key in STRUCTURE)
-    return {"structure": structure} | {key: getattr(model, key) for key in (*RANGES, *NAN_KEYS)}
+    keys = (*RANGES, *NAN_KEYS, "result_format")
+    return {"structure": structure} | {key: getattr(model, key) for key in keys}
 
 
 def as_model(point: Point) -> Model:
@@ -95,7 +100,8 @@ def fit(sets: Sequence[Rows], starts: Iterable[Point], attempts: int = ATTEMPTS)
     """Parameters that explain all rows if any are found, and otherwise the best that were."""
     # Infinities and NaNs are slow and say little, so they join only as counterexamples.
     finite = sets[0][np.flatnonzero(np.isfinite(sets[0].d.view(np.float32)))[:SAMPLE]]
-    ranges, points = ranges_for(sets), list(starts)
+    points = list(starts)
+    ranges = ranges_for(sets, points[0]["result_format"])
     sample = {0: finite if len(finite) else sets[0][:SAMPLE]}
     retries = RETRIES if attempts > 1 else 0
     while True:

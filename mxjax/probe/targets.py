@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from mxjax import isa
-from mxjax._src.formats import ELEMENTS, NARROW_SCALES
+from mxjax._src.formats import ELEMENTS, NARROW_SCALES, WIDE
 from mxjax._src.units.builtin import MODELS
-from mxjax._src.units.model import Input
+from mxjax._src.units.model import Input, ResultFormat
 from mxjax.isa.matrix import MatrixInstruction
 from mxjax.isa.narrow import Conversion
 from mxjax.isa.widen import CrossLaneWiden
@@ -31,23 +31,40 @@ def _forms(
     return [Form(a, b, k) for a, b in itertools.product(inputs, inputs)]
 
 
+def _wide_forms(bits: int, names: Iterable[str] = ("bfloat16", "tf32", "float16")) -> list[Form]:
+    """For an instruction that takes so many bits of each row."""
+    return [Form(Input(WIDE[name]), Input(WIDE[name]), bits // WIDE[name].bits) for name in names]
+
+
+def _type(side: Input) -> str:
+    return side.element.name.replace("float", "f")
+
+
 def _types(form: Form) -> str:
-    return f"{form.a.element.name}.{form.b.element.name}"
+    return f"{_type(form.a)}.{_type(form.b)}"
 
 
 def _amd_types(*sides: Input) -> str:
     return "_".join("fp8" if side.element.exponent_bits == 4 else "bf8" for side in sides)
 
 
-def _ada() -> Iterator[Job]:
-    for form in _forms(FP8, 32):
-        name = f"mma.sync.aligned.m16n8k32.row.col.f32.{_types(form)}.f32"
-        yield TileDot(name, form, size=16, warps=1, repeats=2)
+def _mma(forms: list[Form], result: ResultFormat = "float32") -> Iterator[Job]:
+    d = result.replace("float", "f")
+    for form in forms:
+        name = f"mma.sync.aligned.m16n8k{form.k}.row.col.{d}.{_types(form)}.{d}"
+        yield TileDot(name, form, size=16, warps=1, repeats=2, result=result)
 
 
-def _hopper() -> Iterator[Job]:
-    for form in _forms(FP8, 32):
-        yield TileDot(f"wgmma.mma_async.sync.aligned.m64n64k32.f32.{_types(form)}", form, 64, 4)
+def _wgmma(forms: list[Form], result: ResultFormat = "float32") -> Iterator[Job]:
+    d = result.replace("float", "f")
+    for form in forms:
+        name = f"wgmma.mma_async.sync.aligned.m64n64k{form.k}.{d}.{_types(form)}"
+        yield TileDot(name, form, size=64, warps=4, result=result)
+
+
+def _tcgen05(kind: str, forms: list[Form], result: ResultFormat = "float32") -> Iterator[Job]:
+    for form in forms:
+        yield TileDot(f"tcgen05.mma.cta_group::1.kind::{kind}", form, 128, 4, result=result)
 
 
 def _blackwell() -> Iterator[Job]:
@@ -58,9 +75,19 @@ def _blackwell() -> Iterator[Job]:
         "mxf4nvf4.block_scale.block16": [
             form for scale in ("e8m0", "e4m3") for form in _forms(("e2m1",), 64, 16, scale)
         ],
+        "f16": _wide_forms(256, ("bfloat16", "float16")),
+        "tf32": _wide_forms(256, ("tf32",)),
     }
     for kind, forms in kinds.items():
-        yield from (TileDot(f"tcgen05.mma.cta_group::1.kind::{kind}", f, 128, 4) for f in forms)
+        yield from _tcgen05(kind, forms)
+
+
+def _wide_mfma(bits: int, names: Iterable[str]) -> Iterator[Job]:
+    """Both shapes, of which the smaller takes so many bits of each row."""
+    for size in (16, 32):
+        for form in _wide_forms(bits * 16 // size, names):
+            name = f"v_mfma_f32_{size}x{size}x{form.k}_{_type(form.a).replace('tf', 'xf')}"
+            yield TileDot(name, form, size, 1)
 
 
 def _gfx942() -> Iterator[Job]:
@@ -69,6 +96,7 @@ def _gfx942() -> Iterator[Job]:
             # Triton computes the transposed tile, so b is the instruction's first operand.
             name = f"v_mfma_f32_{size}x{size}x{k}_{_amd_types(form.b, form.a)}"
             yield TileDot(name, form, size, 1)
+    yield from _wide_mfma(256, ("bfloat16", "tf32", "float16"))
 
 
 def _instructions(target: str) -> list[Any]:
@@ -137,6 +165,11 @@ def _amd(target: str) -> Iterator[Job]:
             yield dataclasses.replace(job, fp16_ovfl=True)
 
 
+def _gfx950() -> Iterator[Job]:
+    yield from _amd("gfx950")
+    yield from _wide_mfma(512, ("bfloat16", "float16"))
+
+
 class Target(NamedTuple):
     """A kind of GPU: Triton's names for its architectures, and its jobs."""
 
@@ -144,11 +177,18 @@ class Target(NamedTuple):
     jobs: Callable[[], Iterator[Job]]
 
 
+_HALF = _wide_forms(256, ("float16",))
+
 TARGETS = {
-    "gfx950": Target(("gfx950",), lambda: _amd("gfx950")),
+    "gfx950": Target(("gfx950",), _gfx950),
     "gfx1250": Target(("gfx1250", "gfx1250-strict"), lambda: _amd("gfx1250")),
     "gfx942": Target(("gfx942",), _gfx942),
-    "hopper": Target(("90",), _hopper),
-    "ada": Target(("89",), _ada),
+    "hopper": Target(("90",), lambda: _wgmma(_forms(FP8, 32) + _wide_forms(256))),
+    "ada": Target(("89",), lambda: _mma(_forms(FP8, 32) + _wide_forms(256))),
+    "ampere": Target(("80", "86"), lambda: _mma(_wide_forms(256))),
     "blackwell": Target(("100", "103"), _blackwell),
+    "hopper_f16": Target(("90",), lambda: _wgmma(_HALF, "float16")),
+    "ada_f16": Target(("89",), lambda: _mma(_HALF, "float16")),
+    "ampere_f16": Target(("80", "86"), lambda: _mma(_HALF, "float16")),
+    "blackwell_f16": Target(("100", "103"), lambda: _tcgen05("f16", _HALF, "float16")),
 }

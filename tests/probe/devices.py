@@ -9,6 +9,7 @@ from mxjax._src.formats import ELEMENTS
 from mxjax._src.units.model import Input
 from mxjax.isa.widen import CrossLaneWiden, WidenToHalf
 from mxjax.probe.rows import Form, Rows
+from tests.hardware.cases import width
 from tests.probe import wave
 from tests.support import as_format
 
@@ -29,11 +30,12 @@ def tiles(choose):
     elements = {"float8e4nv": "e4m3", "uint8": "e8m0"}
 
     def execute(job, buffers):
-        args, c = job["arguments"], np.frombuffer(buffers["c"], np.float32)[:, None, None]
+        args = job["arguments"]
+        c = np.frombuffer(buffers["c"], args["C_TYPE"])[:, None, None]
         operands = []
         for side, axis in (("a", -1), ("b", -2)):
             name = args[f"{side.upper()}_NAME"]
-            codes = np.frombuffer(buffers[side], np.uint8).reshape(len(c), -1)
+            codes = np.frombuffer(buffers[side], f"u{max(width(name) // 8, 1)}").reshape(len(c), -1)
             if name == "e2m1":
                 codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(c), -1)
             format, scales = mx.Format(name, None) if not args["BLOCKS"] else None, None
@@ -44,7 +46,7 @@ def tiles(choose):
                 scales = np.expand_dims(scales, -3 - axis)
             codes = np.expand_dims(codes, -3 - axis)
             operands.append(mx.MXArray.from_codes(codes, scales, format, axis))
-        return np.asarray(mx.scaled_matmul(*operands, c, hardware=choose(job))).tobytes()
+        return np.asarray(mx.scaled_matmul(*operands, c, hardware=choose(job)), c.dtype).tobytes()
 
     return execute
 

@@ -11,9 +11,9 @@ import mxjax as mx
 from mxjax import hardware, probe
 from mxjax.probe import capture
 from tests.probe import devices
-from tests.probe.commands import run, verdicts
+from tests.probe.commands import corrected, run, verdicts
 from tests.probe.session import record
-from tests.support import assert_same_bits, normal
+from tests.support import assert_same_bits, normal, quick_if
 
 
 @pytest.mark.exhaustive
@@ -52,8 +52,9 @@ def test_paths_are_fitted_apart_and_a_simulator_is_no_silicon():
     record("blackwell", execute, only="e5m2/32/e8m0 e5m2|mxf4", simulated=True)
     run("check", "capture.zip")
     report = probe.fit("capture.zip")
+    narrow = hardware.blackwell.paths[0], hardware.blackwell
     assert [unit.evidence for unit in report.model.units] == ["inferred"] * 2
-    for ours, theirs in zip(report.model.units, hardware.blackwell.units, strict=True):
+    for ours, theirs in zip(report.model.units, narrow, strict=True):
         assert ours.parameters == theirs.parameters
     assert "corrected" not in str(report) and "simulated" in str(report)
 
@@ -99,6 +100,28 @@ def test_a_capture_outside_the_family():
     text = run("fit", "capture.zip", status=1)
     assert "No parameters were found" in text and "The smallest rows that disagree" in text
     assert not Path("capture.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("target", "only", "changes"),
+    [
+        quick_if(False, "ampere", ".", {"sum_bits": 22, "min_exponent": -134}),
+        quick_if(False, "gfx950", "32x32x16_bf16", {"products_per_step": 16, "c_bits": 26}),
+        quick_if(True, "hopper_f16", ".", {"result_rounding": "down"}),
+    ],
+    ids=str,
+)
+def test_wide_units_are_captured_and_corrected(target, only, changes):
+    truth = hardware.MODELS[target].replace(**changes)
+    record(target, devices.tiles(lambda job: truth), only, rows=4096)
+    assert "does not match" in run("check", "capture.zip", status=1)
+    assert corrected(run("fit", "capture.zip")) == {k: str(v) for k, v in changes.items()}
+    model = hardware.load("capture.json")
+    assert model.evidence == "silicon"
+    for unit in model.units:
+        for a, _ in unit.inputs:
+            format = mx.Format(a.element, None)
+            assert unit.parameters == truth.path(format, format).parameters
 
 
 def rewritten(change):

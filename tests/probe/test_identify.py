@@ -54,6 +54,7 @@ def arguments(rows):
         quick_if(False, "gfx942", unscaled("e4m3fnuz"), unscaled("e5m2fnuz"), 24),
         quick_if(False, "blackwell", NVFP4, NVFP4, 64),
         quick_if(False, "hopper", unscaled("e5m2"), unscaled("e5m2"), 32),
+        quick_if(False, "gfx942", unscaled("tf32"), unscaled("tf32"), 8),
     ],
     ids=str,
 )
@@ -141,6 +142,7 @@ def test_random_parameters_are_recovered(seed):
     [
         quick_if(True, "ada", unscaled("e4m3"), unscaled("e5m2"), "m16n8k32.f32.e4m3.e5m2.f32"),
         quick_if(False, "hopper", unscaled("e4m3"), unscaled("e4m3"), "m64n8k32.f32.e4m3.e4m3"),
+        quick_if(False, "ampere", *[unscaled("bfloat16")] * 2, "m16n8k16.f32.bf16.bf16.f32"),
         quick_if(
             False, "gfx942", unscaled("e4m3fnuz"), unscaled("e5m2fnuz"), "f32_16x16x32_fp8_bf8"
         ),
@@ -222,6 +224,7 @@ def test_the_smallest_disagreement_is_written_out():
     [
         ({"k": 48}, ValueError, "whole blocks"),
         ({"k": 512}, ValueError, "from 2 to 256"),
+        ({"a_format": "tf32"}, ValueError, "one format twice"),
         ({"a_format": "fp5"}, ValueError, "Unknown format"),
         ({}, TypeError, r"float32 of shape \(8192,\); got float64"),
     ],

@@ -97,7 +97,7 @@ def test_older_tritons_spell_the_block_as_a_count_of_scales(kind, block, scales)
     [
         ("blackwell", "90", {}),  # No block scales: Triton converts to bfloat16.
         ("hopper", "90", {"num_warps": 1}),  # No warp group: it takes an older instruction.
-        ("ada", "89", {"A_BYTES": 64, "B_BYTES": 64}),  # Two instructions for each result.
+        ("ada", "89", {"A_LENGTH": 64, "B_LENGTH": 64}),  # Two instructions for each result.
         ("gfx942", "gfx950", {}),  # Other FP8 types.
         ("gfx950", "gfx942", {}),  # The assembler does not know it.
     ],
@@ -131,7 +131,8 @@ def test_the_tile_kernel_computes_its_rows_in_tritons_interpreter(tmp_path, monk
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", INTERPRETED], cwd=folder, env=environment, check=True)
     for job, rows in capture.read(folder / "capture.zip").dots.items():
-        if job.name.endswith("/e4m3"):  # The interpreter reads every scale as E8M0.
+        # The interpreter reads every scale as E8M0, and multiplies bfloat16 as integers.
+        if job.name.endswith(("/e4m3", "bfloat16")):
             continue
         expected = rows.predict(hardware.gfx950.replace(group_bits=30, paths=())).view(np.float32)
         close = np.isclose(rows.d.view(np.float32), expected, rtol=1e-3, atol=0)

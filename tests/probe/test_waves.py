@@ -53,7 +53,7 @@ def test_a_device_that_shares_no_code_matches(target, only):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("target", "count"), [("gfx950", 132), ("gfx1250", 139)])
 def test_every_matrix_job_is_laid_out_as_its_assembly_says(target, count):
-    record(target, stand_in(target), "mfma|wmma", rows=256)
+    record(target, stand_in(target), "f8f6f4|wmma", rows=256)
     report = probe.check(CAPTURE)
     assert report.matches and len(report.outcomes) == count
 
@@ -158,7 +158,7 @@ def test_gfx950_from_its_assembly():
     assert unsettled == {"min_exponent", "signed_scales", "late_sum_bits"}
     assert main["late_sum_bits"][2] == "32 to 44"  # normalized_bits hides any more.
     model = hardware.load("capture.json")
-    for ours, theirs in zip(model.units, hardware.gfx950.units, strict=True):
+    for ours, theirs in zip(model.units, (hardware.gfx950.paths[0], hardware.gfx950), strict=True):
         assert (ours.evidence, ours.parameters) == ("silicon", theirs.parameters)
 
 
