@@ -24,8 +24,13 @@ UNITS = [
     ("gfx1250", "mxfp8"),
     ("gfx942", "fp8_e4m3fnuz"),
     ("hopper", "fp8_e4m3"),
+    (mx.hardware.Kernel("hopper", promote_every=128), "fp8_e4m3"),
     ("ada", "fp8_e4m3"),
     ("ideal", "mxfp8"),
+]
+WIDE_UNITS = [
+    *itertools.product(["hopper", "ampere", "gfx942"], ["bfloat16", "float16", "tf32"]),
+    ("volta", "float16"),
 ]
 INSTRUCTIONS = [
     ("cvt_scalef32_pk_fp8_f32", "quantize"),
@@ -126,25 +131,32 @@ def step() -> None:
     show("A transformer's training step. Time, compile time and memory are over float32's.", rows)
 
 
+def rate(shape: tuple[int, ...], milliseconds: float) -> float:
+    return math.prod(shape) / milliseconds / 1e6
+
+
+def simulated(arena: Arena, case: Case) -> float:
+    """MMA-Sim's milliseconds, once its bits are known to be ours."""
+    milliseconds, expected = arena.once(case, "mmasim")
+    if Arena().once(case, "mxjax")[1].tobytes() != expected.tobytes():
+        raise SystemExit(f"mxjax and MMA-Sim disagree on {case}.")
+    return milliseconds
+
+
 def matmul() -> None:
-    arena, simulator = Arena(), {}
+    arena = Arena()
     cases = [Case("matmul", "mxfp8", shape, hardware="blackwell") for shape in MATMULS]
-    for case in progress(cases, "Running MMA-Sim"):
-        simulator[case.shape], expected = arena.once(case, "mmasim")
-        if Arena().once(case, "mxjax")[1].tobytes() != expected.tobytes():
-            raise SystemExit(f"mxjax and MMA-Sim disagree on {case}.")
+    simulator = {case.shape: simulated(arena, case) for case in progress(cases, "Running MMA-Sim")}
 
-    def rate(shape: tuple[int, ...], milliseconds: float) -> float:
-        return math.prod(shape) / milliseconds / 1e6
-
-    def race(hardware: str, format: str) -> dict[tuple[int, ...], list[Timing]]:
+    def race(hardware: Any, format: str) -> dict[tuple[int, ...], list[Timing]]:
         races = (case._replace(hardware=hardware, format=format) for case in cases)
         return {c.shape: [*arena.race(c, "mxjax", "eager", "float32").values()] for c in races}
 
     rates = {label(shape): f"{rate(shape, ms):.3f}" for shape, ms in simulator.items()}
     rows = [{"hardware": "MMA-Sim", "format": "mxfp8", **rates, "first call": ""}]
     for hardware, format in progress(UNITS, "Timing"):
-        row, results = {"hardware": hardware, "format": format}, race(hardware, format)
+        row = {"hardware": getattr(hardware, "name", hardware), "format": format}
+        results = race(hardware, format)
         for shape, (jitted, eager, _) in results.items():
             row[label(shape)] = (
                 f"{rate(shape, jitted.warm):.1f} / {rate(shape, eager.warm):.1f} "
@@ -172,6 +184,27 @@ def matmul() -> None:
         timing = Arena().race(case, "mxjax", rounds=1)["mxjax"]
         peaks[hardware] = f"{timing.peak:.0f} MiB, {timing.warm / 1000:.1f} s"
     show("The whole process's peak memory, and the time, for MXFP8 at 4096x4096x4096.", [peaks])
+
+
+def matmul16() -> None:
+    arena, rows = Arena(), list[dict[str, Any]]()
+    for hardware, format in progress(WIDE_UNITS, "Timing"):
+        cases = [Case("matmul", format, shape, hardware=hardware) for shape in MATMULS]
+        theirs = rate(
+            cases[0].shape, min(simulated(arena, cases[0]), arena.once(cases[0], "mmasim")[0])
+        )
+        row, firsts = {"hardware": hardware, "format": format, "MMA-Sim": f"{theirs:.3f}"}, []
+        for case in cases:
+            times = arena.race(case, "mxjax", "eager")
+            jitted, eager = (rate(case.shape, timing.warm) for timing in times.values())
+            row[label(case.shape)] = f"{jitted:.1f} / {eager:.1f} ({jitted / theirs:.0f}x)"
+            firsts.append(f"{times['mxjax'].first / 1000:.1f}")
+        rows.append(row | {"first call": ", ".join(firsts)})
+    show(
+        "Billions of multiply-adds a second, jitted / eager. In brackets: jitted speed over "
+        "MMA-Sim's for the same unit. First calls are in seconds, one for each shape.",
+        rows,
+    )
 
 
 def isa() -> None:
@@ -232,8 +265,9 @@ def wide() -> None:
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time the named parts (quantize, layer, step, matmul, isa, convert, wide), or all of them."""
-    known = {part.__name__: part for part in (quantize, layer, step, matmul, isa, convert, wide)}
+    """Time some or all of: quantize, layer, step, matmul, matmul16, isa, convert and wide."""
+    every = (quantize, layer, step, matmul, matmul16, isa, convert, wide)
+    known = {part.__name__: part for part in every}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
     # On a GPU, several processes must share its memory.

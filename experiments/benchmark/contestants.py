@@ -19,7 +19,7 @@ class Case(NamedTuple):
     format: str
     shape: tuple[int, ...]
     axis: int = -1
-    hardware: str | None = None
+    hardware: Any = None
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -99,7 +99,11 @@ def mxjax(case: Case, jit: bool = True) -> Run:
         return _jax_run(op, *waves.operands(op, *case.shape), jit=jit)
     if case.work == "matmul":
         x, w = _matrices(case)
-        a, b = mx.quantize(x, format), mx.quantize(w, format, axis=0)
+        # Cutting is what MMA-Sim does with the same words.
+        quantizer = mx.Quantizer(
+            format, rounding="truncate" if format == "tf32" else "nearest_even"
+        )
+        a, b = mx.quantize(x, quantizer), mx.quantize(w, quantizer, axis=0)
         return _jax_run(functools.partial(mx.scaled_matmul, hardware=case.hardware), a, b, jit=jit)
     x, noisy = normal(*case.shape), mx.Quantizer(format, rounding="stochastic")
     if case.work == "dequantize":
@@ -210,8 +214,42 @@ def torchao_compiled(case: Case) -> Run | None:
     return torchao(case, compiled=True)
 
 
+def _mmasim_wide(case: Case) -> Run:
+    """The device's instruction, on tiles of 64 x 64. Most real ones are smaller, and run slower."""
+    import torch
+    from mmasim.amd.sim import MFMA
+    from mmasim.nv_ptx.sim import MMA, WGMMA
+
+    name, k = case.format.replace("float", "f"), 8 if case.format == "tf32" else 16
+    instruction = {
+        "volta": lambda: MMA("Volta", "m8n8k4.f32.f16.f16.f32"),
+        "ampere": lambda: MMA("Ampere", f"m16n8k{k}.f32.{name}.{name}.f32"),
+        "hopper": lambda: WGMMA("Hopper", f"m64n64k{k}.f32.{name}.{name}"),
+        "gfx942": lambda: MFMA("CDNA3", f"f32_16x16x{k}_{name.replace('tf', 'xf')}"),
+    }[str(case.hardware)]()
+    x, w = (torch.from_numpy(t).to(instruction.a_type) for t in _matrices(case))
+
+    def run() -> np.ndarray:
+        rows = []
+        for left in x.split(64):
+            tiles = []
+            for right in w.split(64, 1):
+                d = torch.zeros(len(left), right.shape[1])
+                for a, b in zip(
+                    left.split(instruction.k, 1), right.split(instruction.k), strict=True
+                ):
+                    d = instruction(a, b, d)
+                tiles.append(d)
+            rows.append(torch.cat(tiles, 1))
+        return torch.cat(rows).numpy()
+
+    return run
+
+
 def mmasim(case: Case) -> Run:
     """Blackwell's MXFP8 instruction, chained along K, in the tile shape that runs fastest."""
+    if case.format != "mxfp8":
+        return _mmasim_wide(case)
     import torch
     from mmasim.nv_ptx.sim import TCGen05MMABlockScale
     from torchao.prototype.mx_formats.mx_tensor import to_mx

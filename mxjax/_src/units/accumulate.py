@@ -191,7 +191,7 @@ def _step(
 def _over_axis(function: Any, x: Array, axis: int) -> Array:
     """A short reduction. For XLA it is spelled out, so that it joins the loop around it."""
     if isinstance(x, np.ndarray):
-        return function.reduce(x, axis, keepdims=True)
+        return x if x.shape[axis] == 1 else function.reduce(x, axis, keepdims=True)
     return functools.reduce(function, [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])])
 
 
@@ -323,10 +323,11 @@ def chain(
 def accumulate_on_host(a: Piece, b: Piece, c: Any, model: Model, steps: Plan) -> np.ndarray:
     """`accumulate` in NumPy, from float32 to uint32, for operands decoded in whole steps."""
     size, total = model.products_per_step, _first(c.astype(np.float64), c.view(np.int32), model)
+    unusual = (a.nominal.max(-1) + b.nominal.max(-1)).max(0) >= _unusual(model)
     for k in range(0, a.values.shape[1], size):
         x, y = (_slab(Piece(*(t[:, k : k + size] for t in p)), model, steps) for p in (a, b))
         total = _carried(total, model)
-        if (x.nominal.max(-1) + y.nominal.max(-1)).max() >= _unusual(model):
+        if unusual[k : k + size].any():
             total = _add_infinities(total, x, y, model)
         total = _step(total, x, y, model, steps)
     return np.asarray(_last(total, total.astype(np.float32).view(np.int32))).view(np.uint32)

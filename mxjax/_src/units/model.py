@@ -13,6 +13,7 @@ Cut = Literal["toward_zero", "down", "nearest_even"]
 ResultFormat = Literal["float32", "float16"]
 
 EXACT_BITS = 53  # Sums are whole numbers held in float64.
+_LIMITS = {name: np.finfo(name) for name in get_args(ResultFormat)}
 _DESCRIPTIVE = ("name", "evidence", "inputs", "paths", "modes")
 
 
@@ -211,7 +212,7 @@ class Model:
     @property
     def result(self) -> np.finfo:
         """The limits of `result_format`."""
-        return np.finfo(self.result_format)
+        return _LIMITS[self.result_format]
 
     @property
     def precision(self) -> int:
