@@ -153,7 +153,9 @@ def matmul() -> None:
         return {c.shape: [*arena.race(c, "mxjax", "eager", "float32").values()] for c in races}
 
     rates = {label(shape): f"{rate(shape, ms):.3f}" for shape, ms in simulator.items()}
-    rows = [{"hardware": "MMA-Sim", "format": "mxfp8", **rates, "first call": ""}]
+    rows: list[dict[str, Any]] = [
+        {"hardware": "MMA-Sim", "format": "mxfp8", **rates, "first call": ""}
+    ]
     for hardware, format in progress(UNITS, "Timing"):
         row = {"hardware": getattr(hardware, "name", hardware), "format": format}
         results = race(hardware, format)
@@ -187,7 +189,7 @@ def matmul() -> None:
 
 
 def matmul16() -> None:
-    arena, rows = Arena(), list[dict[str, Any]]()
+    arena, rows = Arena(), []
     for hardware, format in progress(WIDE_UNITS, "Timing"):
         cases = [Case("matmul", format, shape, hardware=hardware) for shape in MATMULS]
         theirs = rate(

@@ -172,14 +172,21 @@ def float32(*terms):
 
 def kernel_dot(row, column, c, p, promote_every=None, split_k=1, scales=None):
     """`scales` has, for each k, the two that are applied at promotion."""
-    size, total = promote_every or p["L"], float(c)
+
+    def on_unit(k, count, start):
+        bits = dot(row[k : k + count], column[k : k + count], start, p)
+        return float(np.uint32(bits).view(np.float32))
+
+    size, total = promote_every or p["L"], 0.0
     length = size * math.ceil(math.ceil(len(row) / size) / split_k)
     for first in range(0, len(row), length):
-        own, run = 0.0, promote_every or length
-        for k in range(first, min(first + length, len(row)), run):
-            bits = dot(row[k : k + run], column[k : k + run], 0.0, p)
-            scale = float32(math.prod(scales[k])) if scales else 1.0
-            own = float32(own, scale * float(np.uint32(bits).view(np.float32)))
+        own = 0.0 if first else float(c)
+        if promote_every:
+            for k in range(first, min(first + length, len(row)), size):
+                scale = float32(math.prod(scales[k])) if scales else 1.0
+                own = float32(own, scale * on_unit(k, size, 0.0))
+        else:
+            own = on_unit(first, length, own)
         total = float32(total, own)
     return to_bits(total + 0.0, p["nan"])
 

@@ -139,8 +139,9 @@ def test_certain_outputs_hold_under_any_kernel():
 
 
 RAGGED = {
-    "split": mx.recipes.ocp("fp8_e4m3", hardware=Kernel("hopper", split_k=3)),
-    "deepseek": mx.recipes.deepseek(hardware=Kernel("hopper", promote_every=32, split_k=2)),
+    "split": mx.recipes.ocp("fp8_e4m3", hardware=Kernel("hopper", promote_every=32, split_k=3)),
+    "deepseek": mx.recipes.deepseek(hardware="hopper"),
+    "long tiles": mx.Recipe(wgrad=mx.Matmul("tf32", "tf32", Kernel("ada", promote_every=48))),
     "bfloat16": mx.recipes.ocp("bfloat16", hardware="ampere"),
     "plain": mx.Recipe(
         mx.Matmul(None, "nvfp4", "gfx950"),
@@ -167,8 +168,9 @@ def test_each_group_has_the_bits_of_a_dense_layer(name):
     dense = jax.jit(functools.partial(products, dot))
     for group, rows in [(0, slice(140)), (2, slice(140, 280))]:
         found, expected = (y[rows], dx[rows], dw[group]), dense(x[rows], w[group], dy[rows])
-        on_device = slice(None, None, 1 if RAGGED[name].dgrad.hardware else 2)
-        assert_same_bits(found[on_device], expected[on_device])
+        for role, *pair in zip(("forward", "dgrad", "wgrad"), found, expected, strict=True):
+            if getattr(RAGGED[name], role).hardware:
+                assert_same_bits(*pair)
     assert not dw[1].any()
 
 

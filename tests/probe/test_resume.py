@@ -18,7 +18,7 @@ HOPPER = device("90")
 
 @pytest.fixture(autouse=True)
 def four_jobs(in_an_empty_folder):
-    make("hopper", rows=256)
+    make("hopper", "k32", rows=256)
 
 
 class Card:
@@ -86,7 +86,7 @@ def test_results_of_different_runs_are_never_mixed():
         with pytest.raises(SystemExit, match="another GPU"):
             runner.record(INPUTS, CAPTURE, other, Card())
     shutil.rmtree(INPUTS.parent)
-    make("hopper", rows=512)
+    make("hopper", "k32", rows=512)
     with pytest.raises(SystemExit, match="other inputs"):
         runner.record(INPUTS, CAPTURE, HOPPER, Card())
     shutil.copy(INPUTS, ".")

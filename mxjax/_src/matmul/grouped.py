@@ -18,8 +18,7 @@ from mxjax._src.matmul import backend
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.matmul.ops import accumulated, rescaled
 from mxjax._src.quantize.ops import shared_tensor_scale
-from mxjax._src.units.devices import Arithmetic, Device
-from mxjax._src.units.model import Model
+from mxjax._src.units.devices import Arithmetic, Device, resumes
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
 
@@ -162,7 +161,7 @@ def _over_rows(
     zeros = jnp.zeros_like(groups.sizes, jnp.float32, (a.shape[-1], b.shape[-1]))
 
     def add(pair: list[Operand], rows: Array, total: Array | None) -> Array:
-        length = jnp.minimum((rows + run - 1) // run * run, pair[0].shape[0])
+        length = (rows + run - 1) // run * run
         # A device takes a codebook only beside wide values, whose padding is zero.
         left, right = pair if isinstance(hardware, Device) else (_cut(x, length) for x in pair)
         return accumulated(left, right, total, hardware, cpu, length)
@@ -178,7 +177,7 @@ def _over_rows(
         def tile(t: Array, total: Array) -> Array:
             return add([_part(a, t), _part(b, t)], size - (t - first) * groups.tile, total)
 
-        if hardware is None or isinstance(hardware, Model):  # The accumulator is all its state.
+        if resumes(hardware, groups.tile):
             total = lax.fori_loop(first, end, tile, zeros)
         else:
             total = add([whole(x, first, end) for x in (a, b)], size, None)

@@ -81,9 +81,19 @@ def certain(
     return _certain_p(*checked_operands(a, b, c), device=as_device(hardware, "certain"))[0]
 
 
-def matmul(a: Operand, b: Operand, c: Array | None = None, *, hardware: Arithmetic) -> Array:
-    """Contracts each operand's blocked axis, which may be either of its last two."""
-    return scaled_matmul_p(a, b, c, hardware=hardware)[0]
+def matmul(
+    a: Operand,
+    b: Operand,
+    c: Array | None = None,
+    *,
+    hardware: Arithmetic,
+    length: Array | None = None,
+) -> Array:
+    """Contracts each operand's blocked axis, which may be either of its last two.
+
+    Where that axis is really a traced `length` and then zeros, a kernel splits only that much.
+    """
+    return scaled_matmul_p(a, b, c, length, hardware=hardware)[0]
 
 
 def checked_operands(
@@ -143,8 +153,10 @@ def along(x: MXArray, axis: int) -> MXArray:
     )
 
 
-def _product(a: Operand, b: Operand, c: Array | None, hardware: Arithmetic, cpu: bool) -> Array:
-    return rescaled(accumulated(a, b, c, hardware, cpu), a, b, hardware)
+def _product(
+    a: Operand, b: Operand, c: Array | None, length: Array | None, hardware: Arithmetic, cpu: bool
+) -> Array:
+    return rescaled(accumulated(a, b, c, hardware, cpu, length), a, b, hardware)
 
 
 def accumulated(
@@ -204,8 +216,8 @@ def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
 def _primitive(name: str, function: Callable[..., Array], tangent: Any = None) -> Primitive:
     """With a reference that suits accelerators, and a lowering that is tuned for CPUs."""
 
-    def lowering(a: Operand, b: Operand, c: Array | None, **params: Any) -> Array:
-        return sharded(functools.partial(function, **params), _result_spec(a, b))(a, b, c)
+    def lowering(a: Operand, b: Operand, *rest: Array | None, **params: Any) -> Array:
+        return sharded(functools.partial(function, **params), _result_spec(a, b))(a, b, *rest)
 
     reference, on_cpu = (functools.partial(lowering, cpu=cpu) for cpu in (False, True))
     return Primitive(name, reference, tangent, cpu=on_cpu)
@@ -226,7 +238,7 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
         with jax.numpy_rank_promotion("allow"):
             return jnp.matmul(x, y, precision="highest", out_sharding=_result_spec(a, b))
 
-    a, b, c = primals
+    a, b, c, _ = primals
     terms = []
     if (dot := change(a, dots[0])) is not None:
         terms.append(times(dot, b.values()))

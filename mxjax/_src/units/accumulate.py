@@ -281,17 +281,10 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
     return _with_nan(total, _outer(xp.logical_or, *nan_rows), from_operand)
 
 
-def accumulate(a: Matrices, b: Matrices, c: Array, model: Model, steps: Array | int) -> Array:
-    """`c + a.T @ b` in so many steps of `model`, from and to float32 patterns. Zeros are +0."""
-    start = _first(floats.signed_float64(floats.from_bits(c)), c, model)
-    total = chain(a, b, start, model, 0, steps)
-    return _last(total, floats.signed_bits(total))
-
-
-def chain(
+def accumulate(
     a: Matrices, b: Matrices, c: Array, model: Model, first: Array | int, end: Array | int
 ) -> Array:
-    """The float64 accumulator after the steps from `first` up to `end`."""
+    """`c + a.T @ b` in the steps from `first` to `end`, from and to float32 patterns. 0 is +0."""
     steps, size = plan(model, a.input, b.input), model.products_per_step
 
     def step(index: Array, c: Array) -> Array:
@@ -316,7 +309,9 @@ def chain(
     # A product must stay normal under the least shift, and reach its place under the greatest.
     deepest = min(126 + SHIFTS[0], SHIFTS[1] - max(model.sum_bits, model.group_bits or 0))
     worthwhile = steps.in_float64 and c.size * a.length >= MANY_PRODUCTS
-    return lax.fori_loop(first, end, step_in_float32 if worthwhile else step, c)
+    start = _first(floats.signed_float64(floats.from_bits(c)), c, model)
+    total = lax.fori_loop(first, end, step_in_float32 if worthwhile else step, start)
+    return _last(total, floats.signed_bits(total))
 
 
 @np.errstate(all="ignore")

@@ -19,8 +19,8 @@ class Kernel:
     """A matrix unit under a kernel that splits K, or that promotes partial sums to float32.
 
     K is cut into tiles of `promote_every` products, or else of one step of the unit. Each slice
-    takes `ceil(tiles / split_k)` consecutive tiles and sums them from zero. The slices' sums are
-    then added to `c` in float32, in rising order. With neither option, this is the model itself.
+    sums `ceil(tiles / split_k)` consecutive tiles: the first from `c`, the others from zero. These
+    sums are added in float32, in rising order. With neither option, this is the model itself.
 
     Attributes:
         model: A `Model` or its name.
@@ -117,6 +117,13 @@ def as_model(hardware: HardwareLike, user: str) -> Model:
     if isinstance(device := as_device(hardware, user), Kernel):
         raise ValueError(f"{user} takes a model, not {device!r}. Pass its .model instead.")
     return device
+
+
+def resumes(hardware: Arithmetic, k: int) -> bool:
+    """Whether a sum that stops after `k` products, in whole steps, can go on from its result."""
+    if isinstance(hardware, Kernel):
+        return hardware.split_k == 1 and k % (hardware.promote_every or 1) == 0
+    return hardware != "ideal"
 
 
 class Route(NamedTuple):

@@ -47,7 +47,7 @@ def multiply(
         return jnp.where(total == 0, 0, floats.to_bits(total))
 
     def stepwise() -> Array:
-        k = a.length if length is None else length
+        k = a.length if length is None else jnp.minimum(length, a.length)
         return by_tiles(functools.partial(by_slices, route=route, length=k), a, b, c, *tiles)
 
     _, m, n = c.shape

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from mxjax._src.formats import floats
 from mxjax._src.formats.scales import Scales
-from mxjax._src.units.accumulate import accumulate, chain
+from mxjax._src.units.accumulate import accumulate
 from mxjax._src.units.devices import Route
 from mxjax._src.units.matrices import Matrices
 from mxjax._src.units.model import Input
@@ -22,14 +22,15 @@ def by_slices(a: Matrices, b: Matrices, c: Array, route: Route, length: Array | 
     unit, size = route.unit, route.promote_every or route.unit.products_per_step
     steps, tiles = _covering(length, unit.products_per_step), _covering(length, size)
     if route.promote_every is None and route.split_k == 1:
-        return accumulate(a, b, c, unit, steps)
+        return accumulate(a, b, c, unit, 0, steps)
     x, y = (_unscaled(t) if late else t for t, late in zip((a, b), route.late, strict=True))
-    zeros, steps_per_tile = jnp.zeros_like(c, jnp.float64), size // unit.products_per_step
+    steps_per_tile = size // unit.products_per_step
     tiles_per_slice = jnp.maximum(_covering(tiles, route.split_k), 1)
 
     def add_tile(index: Array, total: Array) -> Array:
         first = index * steps_per_tile
-        partial = chain(x, y, zeros, unit, first, jnp.minimum(first + steps_per_tile, steps))
+        end = jnp.minimum(first + steps_per_tile, steps)
+        partial = _value(accumulate(x, y, jnp.zeros_like(c), unit, first, end))
         if any(route.late):
             s, t = (
                 _scales(operand, index * size) if late else jnp.ones((1, 1, 1))
@@ -39,14 +40,14 @@ def by_slices(a: Matrices, b: Matrices, c: Array, route: Route, length: Array | 
         return _add(total, partial)
 
     def add_slice(index: Array, total: Array) -> Array:
-        first = index * tiles_per_slice
+        first, start = index * tiles_per_slice, jnp.where(index == 0, c, 0)
         end = jnp.minimum(first + tiles_per_slice, tiles)
         if route.promote_every is None:
-            return _add(total, chain(x, y, zeros, unit, first, end))
-        return _add(total, lax.fori_loop(first, end, add_tile, zeros))
+            return _add(total, _value(accumulate(x, y, start, unit, first, end)))
+        return _add(total, lax.fori_loop(first, end, add_tile, _value(start)))
 
-    start = floats.signed_float64(floats.from_bits(c))
-    total = lax.fori_loop(0, _covering(tiles, tiles_per_slice), add_slice, start)
+    slices = jnp.maximum(_covering(tiles, tiles_per_slice), 1)
+    total = lax.fori_loop(0, slices, add_slice, jnp.zeros_like(c, jnp.float64))
     nan = np.uint32(unit.nan_bits).view(np.int32)
     return jnp.where(jnp.isnan(total), nan, jnp.where(total == 0, 0, floats.signed_bits(total)))
 
@@ -66,8 +67,12 @@ def _scales(x: Matrices, k: Array) -> Array:
     return floats.signed_float64(Scales(x.input.format, codes.astype(jnp.int32)).block_value())
 
 
+def _value(pattern: Array) -> Array:
+    return floats.signed_float64(floats.from_bits(pattern))
+
+
 def _float32(x: Array) -> Array:
-    return floats.signed_float64(floats.from_bits(floats.signed_bits(x)))
+    return _value(floats.signed_bits(x))
 
 
 def _add(x: Array, y: Array) -> Array:
