@@ -9,12 +9,12 @@ from mxjax._src.matmul.ops import scaled_matmul
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize, fake_quantize, quantize
 from mxjax._src.quantize.quantizer import Quantizer
+from mxjax._src.rewriting.transform import transform
 from mxjax._src.training.dot import dot_general
 from mxjax._src.training.einsum import einsum
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.ragged import ragged_dot
 from mxjax._src.training.recipe import Matmul, Recipe
-from mxjax._src.training.transform import transform
 
 __version__ = "0.2.0"
 

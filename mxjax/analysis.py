@@ -5,19 +5,21 @@ frozen. They call `model(*inputs)` on a copy, and `loss` maps that output to a s
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from mxjax._src.matmul.operand import Operand
+from mxjax._src.measures.operands import Meter, sums
 from mxjax._src.measures.tensors import (
     QuantizationError,
     format_errors,
@@ -25,18 +27,17 @@ from mxjax._src.measures.tensors import (
     quantization_error,
     ratio,
     rounding_noise,
-    value_error,
 )
 from mxjax._src.measures.units import dot_stages, hardware_errors
 from mxjax._src.table import Table, column
-from mxjax._src.training.dot import as_matrices
-from mxjax._src.training.linear import DGRAD, FORWARD, Call, linear, transformed
-from mxjax._src.training.recipe import Recipe
-from mxjax.nnx.hooks import Hook, converted, hook_name
-from mxjax.nnx.sharing import succeed
-from mxjax.nnx.surgery import unfrozen
+from mxjax._src.training.observer import Product
+from mxjax.nnx.hooks import PerLayer
+from mxjax.nnx.reaching import converted, stack_of
+from mxjax.nnx.surgery import revert, unfrozen
+from mxjax.nnx.watching import watching
 
 __all__ = [
+    "Monitor",
     "QuantizationError",
     "Table",
     "dot_stages",
@@ -90,34 +91,100 @@ class Sensitivity:
     loss_increase: float | None = column("loss increase", "+.2e")
 
 
-class _Replaced(Hook):
-    """A hook that calls what `replacement` makes of it. It keeps its place among its siblings."""
+@dataclasses.dataclass(frozen=True)
+class OperandError:
+    """What quantising does to one operand of a layer's `"forward"`, `"dgrad"` or `"wgrad"` matmul.
 
-    def __init__(self, hook: Hook, replacement: Callable[[Hook], Any]) -> None:
-        super().__init__(hook.plain, hook.through, hook.recipe, None)
-        self.share, self.replacement = hook.share, replacement
+    Attributes:
+        layer: Its path, and its index if it is in a stack.
+        matmul: Which of the three.
+        operand: `"inputs"`, `"weights"` or `"gradient"`. Attention's keys and values are weights.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        return self.replacement(self)(*args, **kwargs)
+    layer: str = column("layer")
+    matmul: str = column("matmul")
+    operand: str = column("operand")
+    sqnr_db: float = column("SQNR (dB)", ".2f")
+    clipped: float | None = column("clipped", ".2%")
+    flushed: float = column("flushed to 0", ".2%")
 
 
-def _rehooked(model: nnx.Module, replacement: Callable[[int, str, Hook], Any]) -> Any:
-    """A copy with a plain function in place of each hook."""
-    copy: Any = nnx.clone(model)
-    for index, (path, layer, hook) in enumerate(unfrozen(copy)):
-        replaced = _Replaced(hook, functools.partial(replacement, index, path))
-        setattr(layer, hook_name(layer) or "", replaced)
-        succeed(layer, hook)
+class Monitor(Meter):
+    """Measures every operand that is quantised, from inside a training step.
+
+    It works under `jit`, `scan` and `remat`, and changes no result. A step is compiled once for
+    each monitor, so make one and keep it. For a function, pass it to `mxjax.transform`.
+
+    Examples:
+        >>> from mxjax import recipes
+        >>> from mxjax.nnx import Linear
+        >>> model, monitor = Linear(32, 32, recipe=recipes.mxfp8(), rngs=nnx.Rngs(0)), Monitor()
+        >>> with monitor.watching(model):
+        ...     _ = nnx.grad(lambda model: model(jnp.ones((32, 32))).sum())(model)
+        >>> [(row.matmul, row.operand) for row in monitor.table()][:3]
+        [('forward', 'inputs'), ('forward', 'weights'), ('dgrad', 'gradient')]
+    """
+
+    @contextlib.contextmanager
+    def watching(self, model: nnx.Module) -> Iterator["Monitor"]:
+        """Starts afresh, and measures a converted model. Split the model inside the block."""
+        self.clear()
+        with watching(model, self):
+            yield self
+
+    def table(self) -> Table[OperandError]:
+        """A row for each operand, with all calls since `clear` or `watching` pooled.
+
+        Raises:
+            ValueError: If nothing has been measured.
+        """
+        rows = [
+            OperandError(path + str(list(index) or ""), matmul, name, *_figures(error))
+            for (path, index, matmul, name), error in self.errors().items()
+        ]
+        if not rows:
+            raise ValueError(
+                "Nothing was measured. Call the model, or split it, within `with monitor.watching("
+                "model):`. A function that was compiled around the model before does not see it."
+            )
+        return Table(rows)
+
+
+def _figures(error: QuantizationError) -> tuple[float, float | None, float]:
+    return error.sqnr_db, known(error.clipped), error.flushed
+
+
+class _Unquantised(Meter):
+    """Measures layers that go on with exact results, and how far their own would be from those."""
+
+    exact = True
+
+    def measure(self, path: str, product: Product) -> Any:
+        if product.attention or product.name == "wgrad":
+            return None
+        found = super().measure(path, product) or {}
+        if product.name == "dgrad":
+            found.pop("weights", None)
+        elif product.config.lhs or product.config.rhs:
+            found["outputs"] = sums(product.exact(), Operand(product.result))
+        return found
+
+
+def _copy(model: nnx.Module, key: Array) -> Any:
+    """A copy whose rounding noise comes from `key`."""
+    unfrozen(copy := nnx.clone(model))
+    nnx.reseed(copy, policy="match_shape", rounding=key)
     return copy
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(record: Callable[[Any], None], y: Array) -> Array:
-    """`y`, whose cotangent is recorded."""
-    return y
-
-
-_tap.defvjp(lambda _, y: (y, None), lambda record, _, dy: (jax.debug.callback(record, dy) or dy,))
+def _switched(model: nnx.Module, key: Array, chosen: Any) -> Any:
+    """A copy in which only the layer with the index `chosen` is quantised."""
+    for index, (_, module, controls) in enumerate(converted(copy := _copy(model, key))):
+        enabled = jnp.full(stack_of(module, controls), chosen == index)
+        controls.enabled = PerLayer(
+            enabled & (True if controls.enabled is None else controls.enabled[...])
+        )
+    return copy
 
 
 def layer_errors(
@@ -129,62 +196,19 @@ def layer_errors(
     layer that is called several times, or a stack of layers, is pooled. Layers that share a tensor
     scale are measured under it. What a whole quantiser of a user's clips is not known.
     """
-    calls: dict[str, list[Any]] = collections.defaultdict(list)
-    gradients: dict[str, list[Any]] = collections.defaultdict(list)
-
-    def recorder(_: int, path: str, hook: Hook) -> Any:
-        def dot(x: Array, w: Array, dimensions: Any, **options: Any) -> Array:
-            (left, right), (x_batch, w_batch) = ([*map(tuple, pair)] for pair in dimensions)
-            a, b = (
-                as_matrices(x, left, x_batch, -1),
-                as_matrices(hook.scaled(w), right, w_batch, -2),
-            )
-            jax.debug.callback(calls[path].append, (a, b))
-            y = lax.dot_general(x, w, dimensions, **options)
-            matrices = y.reshape(*a.shape[:-1], b.shape[-1])
-            return _tap(gradients[path].append, matrices).reshape(y.shape)
-
-        return hook.unquantised if hook.through is None else functools.partial(hook.through, dot)
-
-    copy = _rehooked(model, recorder)
-    if loss is None:
-        jax.block_until_ready(copy(*inputs))
-    else:
-        jax.block_until_ready(nnx.grad(lambda copy: loss(copy(*inputs)))(copy))
-    jax.effects_barrier()
-    rows = []
-    for path, _, hook in converted(model):
-        for name, error in _measure(hook.recipe, calls[path], gradients[path], seed).items():
-            shares = (None, None) if name == "outputs" else (known(error.clipped), error.flushed)
-            rows.append(LayerError(path, name, error.sqnr_db, *shares))
-    return Table(rows)
-
-
-def _measure(
-    recipe: Recipe, calls: list[Any], gradients: list[Any], seed: int
-) -> dict[str, QuantizationError]:
-    errors: dict[str, QuantizationError] = collections.defaultdict(QuantizationError)
-    key, forward = jax.random.key(seed), recipe.forward
-    for x, weights in calls:
-        w, shared = (
-            (weights.x, weights.tensor_scale) if isinstance(weights, Operand) else (weights, None)
-        )
-        rotated = transformed(forward, (x, w), FORWARD, key)
-        named = zip(("inputs", "weights"), (forward.lhs, forward.rhs), (-1, -2), strict=True)
-        for tensor, (name, quantizer, axis) in zip(rotated, named, strict=True):
-            if quantizer is not None:
-                scale = shared if name == "weights" else None
-                errors[name] += value_error(tensor, quantizer, axis, key, scale)
-        exact = np.asarray(x, float) @ np.asarray(w, float)
-        if forward.lhs or forward.rhs:
-            y = linear(jnp.asarray(x), jax.tree.map(jnp.asarray, weights), Call(key), recipe)
-            noise = np.asarray(y, float) - exact
-            errors["outputs"] += QuantizationError(signal=_energy(exact), noise=_energy(noise))
-    for dy in gradients:
-        if recipe.dgrad.lhs is not None:
-            [dy] = transformed(recipe.dgrad, (dy,), DGRAD, key)
-            errors["gradient"] += value_error(dy, recipe.dgrad.lhs, -1, key)
-    return errors
+    copy, meter = _copy(model, jax.random.key(seed)), _Unquantised()
+    with watching(copy, meter):
+        run = copy if loss is None else functools.partial(nnx.grad(lambda m, *x: loss(m(*x))), copy)
+        jax.block_until_ready(run(*inputs))
+    pooled: dict[tuple[str, str], QuantizationError] = collections.defaultdict(QuantizationError)
+    for (path, _, _, name), error in meter.errors().items():
+        pooled[path, name] += error
+    rows = [LayerError(*names, *_figures(error)) for names, error in pooled.items()]
+    order = {path: i for i, (path, _, _) in enumerate(converted(model))}
+    return Table(
+        dataclasses.replace(row, flushed=None) if row.tensor == "outputs" else row
+        for row in sorted(rows, key=lambda row: order.get(row.layer, len(order)))
+    )
 
 
 def _energy(tree: Any) -> float:
@@ -200,7 +224,7 @@ def gradient_errors(
     """
     if draws < 2:
         raise ValueError(f"A variance needs draws=2 or more; got {draws}.")
-    if not any(hook.recipe.stochastic for _, _, hook in converted(model)):
+    if not any(r.stochastic for *_, controls in converted(model) for r in controls.recipes):
         draws = 1
 
     def gradient_of(model: nnx.Module) -> Callable[[int], dict[str, np.ndarray]]:
@@ -220,7 +244,8 @@ def gradient_errors(
 
         return draw
 
-    exact = gradient_of(_rehooked(model, lambda _, __, hook: hook.unquantised))(0)
+    revert(plain := nnx.clone(model))
+    exact = gradient_of(plain)(0)
     mean = {name: np.zeros_like(g) for name, g in exact.items()}
     products: dict[str, list[Any]] = {name: [] for name in exact}
     for sample in map(gradient_of(model), range(draws)):
@@ -249,14 +274,7 @@ def sensitivity(
 
     @jax.jit
     def run(state: Any, inputs: Any, chosen: int) -> tuple[Any, Any]:
-        def switched(index: int, _: str, hook: Hook) -> Any:
-            return lambda *args, **kwargs: lax.cond(
-                chosen == index,
-                lambda: hook.apply(jax.random.key(seed), *args, **kwargs),
-                lambda: hook.unquantised(*args, **kwargs),
-            )
-
-        output = _rehooked(nnx.merge(graph, state), switched)(*inputs)
+        output = _switched(nnx.merge(graph, state), jax.random.key(seed), chosen)(*inputs)
         return output, loss and loss(output)
 
     exact, base = run(state, inputs, -1)

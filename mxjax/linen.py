@@ -13,10 +13,11 @@ from typing import Any
 from flax import linen as nn
 from jax import Array
 
-from mxjax._src.training.conv import conv_through
+from mxjax._src.rewriting.rebuild import Turn
+from mxjax._src.rewriting.transform import attend
+from mxjax._src.training.conv import Mask, conv_through
 from mxjax._src.training.dot import dot_general
 from mxjax._src.training.recipe import Recipe, checked_recipe
-from mxjax._src.training.transform import attend
 
 __all__ = ["Conv", "Dense", "DenseGeneral", "MultiHeadDotProductAttention"]
 
@@ -39,10 +40,14 @@ class _Dot:
         return dot_general(*args, **kwargs, recipe=self.recipe, key=self.key())
 
 
+@dataclasses.dataclass(frozen=True)
 class _Conv(_Dot):
+    mask: Any = dataclasses.field(default=None, compare=False)  # The module compares its own.
+
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         dot = functools.partial(dot_general, recipe=self.recipe, key=self.key())
-        return conv_through(dot, *args, **kwargs)
+        mask = None if self.mask is None else Mask.of(self.mask, self.mask.ndim)
+        return conv_through(dot, *args, **kwargs, mask=mask)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,7 @@ class _Attention(_Dot):
         return inspect.signature(self.plain)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        return attend(self.plain, self.recipe, self.key(), *args, **kwargs)
+        return attend(self.plain, self.recipe, Turn(self.key()), *args, **kwargs)
 
 
 def _install(layer: nn.Module, name: str, hook: _Dot) -> None:
@@ -97,7 +102,7 @@ class Conv(nn.Conv):
     recipe: Recipe = dataclasses.field(kw_only=True)
 
     def __post_init__(self) -> None:
-        _install(self, "conv_general_dilated", _Conv(self.recipe))
+        _install(self, "conv_general_dilated", _Conv(self.recipe, self.mask))
         super().__post_init__()
 
 

@@ -20,7 +20,8 @@ from mxjax._src.training import dot
 from mxjax._src.training.custom import invert_transform
 from mxjax._src.training.patterns import Patterns, assign
 from mxjax._src.training.recipe import Matmul, Recipe
-from mxjax.nnx.hooks import converted, hook_of, is_frozen, kind_of, modules, stack_shape
+from mxjax.nnx import parameters
+from mxjax.nnx.hooks import hook_of, hooked, is_frozen, kind_of, modules, stack_shape
 from mxjax.nnx.placement import (
     HOOKS,
     Repacking,
@@ -33,6 +34,7 @@ from mxjax.nnx.placement import (
     shard_count,
     sharding_of,
 )
+from mxjax.nnx.reaching import converted, included, is_packed
 
 
 class Packed(nnx.Variable[MXArray]):
@@ -61,7 +63,11 @@ def freeze(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
     Layers that shared a tensor scale keep it, and kernels keep their metadata and their sharding.
 
     Returns:
-        The paths of the layers that were frozen: those whose recipe quantises the weights.
+        The paths of the layers and included parameters that were frozen: those whose recipe
+        quantises the weights. A parameter that is also used otherwise, as an embedding is, stays.
+
+    Raises:
+        ValueError: If there are none, or if one's outputs cannot come from packed weights.
 
     Examples:
         >>> from mxjax import recipes
@@ -72,21 +78,51 @@ def freeze(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
         MXArray(mxfp4[64,8], axis=-2, 272 bytes)
     """
     found = converted(model)
+    own = {p.path: p for p in included(model) if p.recipe.forward.rhs and not is_packed(p.variable)}
     layers = {
         path: (layer, hook.recipe.forward)
-        for path, layer, hook in found
+        for path, layer, hook in hooked(model)
         if kind_of(layer) and hook.recipe.forward.rhs and not is_frozen(layer)
     }
-    if not layers:
+    if not layers and not own:
         raise ValueError(
             "No layer is left whose recipe quantises its weights in the forward pass. Convert the "
             "model with one that does, such as recipes.qat('mxfp4')."
         )
-    wanted = assign(Recipe(), exclude, list(layers), [path for path, _, _ in found])
+    wanted = assign(Recipe(), exclude, [*layers, *own], [path for path, _, _ in found])
+    for path, module in modules(model):
+        inner = f"{path}.layer_instance".lstrip(".")
+        if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm) and (
+            held := [p for p in layers if wanted[p] and f"{p}.".startswith(f"{inner}.")]
+        ):
+            raise ValueError(
+                f"{type(module).__name__} rewrites the weights of {held[0]!r} at each call, so "
+                "they cannot be packed. Exclude that layer, or take it out of its wrapper."
+            )
     packed = {path: pack(path, *layers[path]) for path in layers if wanted[path]}
+    for path in filter(wanted.get, own):
+        _check_constant(path, own[path].recipe.forward, own[path].partly)
+        if (matrices := parameters.packed(own[path])) is not None:
+            packed[path] = matrices
     for path, matrices in packed.items():
-        install(layers[path][0], matrices)
+        if path in own:
+            parameters.install(own[path], matrices, Packed)
+        else:
+            install(layers[path][0], matrices)
     return list(packed)
+
+
+def _check_constant(path: str, forward: Matmul, partly: bool) -> None:
+    if any(part and part.stochastic for part in (forward.rhs, forward.transform)):
+        raise ValueError(
+            f"The recipe of {path!r} quantises the weights differently at each call, so no packed "
+            "weights give its outputs. Convert to a recipe that rounds them to nearest."
+        )
+    if partly:
+        raise ValueError(
+            f"The last layers of the stack {path!r} are unquantised, and one array cannot hold "
+            "both kinds. Convert it without keep_last, or exclude it."
+        )
 
 
 def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
@@ -108,9 +144,10 @@ def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
     """
     everything = dict(modules(model))
     layers = {path: m for path, m in everything.items() if kind_of(m) and is_frozen(m)}
-    if not layers:
+    own = [parameter for parameter in included(model) if is_packed(parameter.variable)]
+    if not layers and not own:
         raise ValueError("No layer of this model is frozen, so there is nothing to thaw.")
-    wanted = assign(Recipe(), exclude, list(layers), list(everything))
+    wanted = assign(Recipe(), exclude, [*layers, *(p.path for p in own)], list(everything))
     paths = [path for path in layers if wanted[path]]
     unpacked = list(map(_unpack, paths, map(layers.get, paths)))
     for path, (kernel, mask) in zip(paths, unpacked, strict=True):
@@ -118,7 +155,10 @@ def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
         layer.kernel, layer.promote_dtype = kernel, layer.promote_dtype.plain
         if mask is not None:
             layer.mask = nnx.data(mask)
-    return paths
+    for parameter in own:
+        if wanted[parameter.path]:
+            parameters.unpack(parameter)
+    return list(filter(wanted.get, wanted))
 
 
 def install(layer: Any, matrices: MXArray) -> None:
@@ -191,11 +231,7 @@ def pack(path: str, layer: Any, forward: Matmul, *, alone: bool = False) -> MXAr
     """A layer's weights as `forward` quantises them, under its group's scale unless `alone`."""
     kind, kernel, hook = kind_of(layer), layer.kernel[...], hook_of(layer)
     assert kind is not None and hook is not None
-    if any(part and part.stochastic for part in (forward.rhs, forward.transform)):
-        raise ValueError(
-            f"The recipe of {path!r} quantises the weights differently at each call, so no packed "
-            "weights give its outputs. Convert to a recipe that rounds them to nearest."
-        )
+    _check_constant(path, forward, hook.enabled is not None)
 
     def one(kernel: Array, mask: Array | None, scale: Array | None) -> MXArray:
         kernel = kernel if mask is None else kernel * mask

@@ -1,6 +1,7 @@
 """Where each Flax layer lets its matmul be replaced, and what replaces it."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,13 +12,16 @@ from jax import Array, lax
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import checked_floats
-from mxjax._src.training.conv import conv_through, grouped
+from mxjax._src.rewriting.rebuild import Turn
+from mxjax._src.rewriting.transform import attend
+from mxjax._src.training.conv import Mask, conv_through, grouped
 from mxjax._src.training.dot import Axes, Dot, layer_dot
 from mxjax._src.training.einsum import einsum_through, shared_names
 from mxjax._src.training.observer import Observer, Watch
 from mxjax._src.training.recipe import Recipe
-from mxjax._src.training.transform import attend
+from mxjax.nnx.code import methods
 from mxjax.nnx.streams import draw
+from mxjax.nnx.subclassing import own_class
 
 Arranged = tuple[Any, Axes, Axes]
 
@@ -95,7 +99,19 @@ KINDS: dict[type, Kind] = {
 
 def kind_of(layer: Any) -> Kind | None:
     """`None` for attention, and for whatever has no hook."""
-    return next((kind for cls, kind in KINDS.items() if isinstance(layer, cls)), None)
+    return _kind(own_class(layer))
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> Kind | None:
+    """A subclass's own `__call__` has no hook, unless the subclass hands on to one."""
+    for base, kind in KINDS.items():
+        if issubclass(cls, base):
+            own = methods(None, cls, (base,))
+            ways = {"super", base.__name__, f"self.{kind.attribute}", hook_of.__name__}
+            hands_on = any(ways & reading.names for reading in own.values())
+            return kind if hands_on or "__call__" not in own else None
+    return None
 
 
 def hook_name(layer: Any) -> str | None:
@@ -126,78 +142,111 @@ class InputScale(nnx.Variable[Array]):
     """The static tensor scale of a layer's activations. It is not a `Param`."""
 
 
-class StackIndex(nnx.Variable[Array]):
-    """Each layer's place in a stack, which a scan or a vmap hands to that layer."""
+class PerLayer(nnx.Variable[Array]):
+    """What each layer of a stack must know of its place. Scan or map over it with the layers."""
 
 
-def stack_indices(stack: tuple[int, ...]) -> StackIndex | None:
-    """`[*stack, len(stack)]`, if there is a stack."""
-    return StackIndex(jnp.moveaxis(jnp.indices(stack), 0, -1)) if stack else None
+class Controls(nnx.Module):
+    """What any converted module has.
+
+    Attributes:
+        rounding: A stochastic recipe's random stream.
+        enabled: Whether to quantise, if that is decided as the model runs.
+        watcher: An observer, and the path by which it knows the module.
+        index: Its place in a stack, while it is watched.
+    """
+
+    def __init__(self, rounding: nnx.RngStream | None) -> None:
+        self.rounding = rounding
+        self.enabled: PerLayer | None = nnx.data(None)
+        self.watcher: tuple[Observer, str] | None = nnx.static(None)
+        self.index: PerLayer | None = nnx.data(None)
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        raise NotImplementedError
+
+    def key(self, recipes: Iterable[Recipe], args: Iterable[Any]) -> Array | None:
+        """The key for a call on `args`, if any of its recipes needs one."""
+        if self.rounding is None or not (noisy := [r for r in recipes if r.stochastic]):
+            return None
+        operands = [x for x in args if isinstance(x, Array)]
+        return draw(self.rounding, operands, forward=any(r.forward.stochastic for r in noisy))
+
+    def watch(self) -> Watch | None:
+        """What the matmuls report to."""
+        index = () if self.index is None else tuple(_own(self.index, 1))
+        return None if self.watcher is None else Watch(index, *self.watcher)
+
+    def either(self, quantised: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+        """The result of the first, unless the module is not `enabled`."""
+        if self.enabled is None:
+            return quantised()
+        return lax.cond(_own(self.enabled, 0), quantised, plain)
 
 
-class Hook(nnx.Module):
-    """Stands in for a layer's `plain` function. It owns a stochastic recipe's random stream.
+def _own(variable: PerLayer, rank: int) -> Array:
+    if variable.ndim > rank:
+        raise ValueError(
+            "A stacked layer was called without its place in the stack. Scan or map over all of "
+            "the layers' state, or add mxjax.nnx.PerLayer: 0 to the nnx.StateAxes."
+        )
+    return variable[...]
+
+
+class Hook(Controls):
+    """Stands in for a layer's `plain` function.
 
     Attributes:
         share: If its weights share a tensor scale, gives that scale from the hook and the weights.
         input_scale: In place of the tensor scale that the activations would get.
-        watcher: An observer, and the path by which it knows the layer.
-        index: If the layer must know its place in a stack.
+        mask: A convolution's, as it was when the layer was converted.
     """
 
     def __init__(
-        self, plain: Any, through: Any, recipe: Recipe, rounding: nnx.RngStream | None
+        self,
+        plain: Any,
+        through: Any,
+        recipe: Recipe,
+        rounding: nnx.RngStream | None,
+        mask: Mask | None = None,
     ) -> None:
-        self.plain, self.through, self.recipe, self.rounding = plain, through, recipe, rounding
+        super().__init__(rounding)
+        self.plain, self.through, self.recipe = plain, through, recipe
         self.share: Callable[..., Array] | None = None
         self.input_scale: InputScale | None = nnx.data(None)
-        self.watcher: tuple[Observer, str] | None = nnx.static(None)
-        self.index: StackIndex | None = nnx.data(None)
+        self.mask = nnx.data(mask)
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [self.recipe]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        key = None
-        if self.rounding is not None and self.recipe.stochastic:
-            operands = [x for x in args if isinstance(x, Array)]
-            key = draw(self.rounding, operands, forward=self.recipe.forward.stochastic)
-        return self.apply(key, *args, **kwargs)
+        def plain() -> Array:
+            return (lax.dot_general if self.plain is None else self.plain)(*args, **kwargs)
 
-    def apply(self, rounding_key: Array | None, /, *args: Any, **kwargs: Any) -> Array:
-        """The call, with a given key."""
         if self.recipe == Recipe() and self.watcher is None:
-            return self.unquantised(*args, **kwargs)
-        if self.through is None:
-            return attend(self.plain, self.recipe, rounding_key, *args, **kwargs)
+            return plain()
+        key, watch = self.key(self.recipes, args), self.watch()
 
         def dot(x: Any, w: Any, *rest: Any, **options: Any) -> Array:
             if self.input_scale is not None:
-                x = Operand(checked_floats(x), self.input_scale[...])
-            multiply = layer_dot(self.recipe, rounding_key, self.watch())
-            return multiply(x, self.scaled(w), *rest, **options)
+                x = Operand(checked_floats(x), self.input_scale[...].astype(jnp.float32))
+            return layer_dot(self.recipe, key, watch)(x, self.scaled(w), *rest, **options)
 
-        return self.through(dot, *args, **kwargs)
+        def quantised() -> Array:
+            if self.through is None:
+                return attend(self.plain, self.recipe, Turn(key, watch), *args, **kwargs)
+            mask = {} if self.mask is None else {"mask": self.mask}
+            return self.through(dot, *args, **kwargs, **mask)
 
-    def place(self) -> tuple[Array, ...]:
-        """The layer's place in its stack, if it has an `index`."""
-        if self.index is not None and self.index.ndim > 1:
-            raise ValueError(
-                "A stacked layer was called without its own place in the stack. Scan or map over "
-                "all of the layers' state: nnx.StateAxes({..., mxjax.nnx.StackIndex: 0})."
-            )
-        return () if self.index is None else tuple(self.index[...])
-
-    def watch(self) -> Watch | None:
-        """What a matmul reports to."""
-        return None if self.watcher is None else Watch(self.place(), *self.watcher)
+        return self.either(quantised, plain)
 
     def scaled(self, weights: Any) -> Any:
         """The weights, with the tensor scale of their group if they have one and are floats."""
         if self.share is None or not isinstance(weights, Array | np.ndarray):
             return weights
         return Operand(jnp.asarray(weights), self.share(self, weights))
-
-    def unquantised(self, *args: Any, **kwargs: Any) -> Array:
-        """The call as Flax makes it."""
-        return (lax.dot_general if self.plain is None else self.plain)(*args, **kwargs)
 
 
 def modules(model: Any) -> Iterator[tuple[str, Any]]:
@@ -219,10 +268,3 @@ def hook_of(layer: Any) -> Hook | None:
 def hooked(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
     """The path, the layer and the hook of each converted layer."""
     return [(path, m, hook) for path, m in modules(model) if (hook := hook_of(m)) is not None]
-
-
-def converted(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
-    """`hooked`, for a model that must have such a layer."""
-    if not (found := hooked(model)):
-        raise ValueError("No layer of this model has a recipe. Call mxjax.nnx.convert first.")
-    return found

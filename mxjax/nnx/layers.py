@@ -5,6 +5,7 @@ from typing import Any
 from flax import nnx
 
 from mxjax._src.training.recipe import Recipe, checked_recipe
+from mxjax.nnx.planning import Options
 from mxjax.nnx.surgery import install
 
 
@@ -17,7 +18,8 @@ class _WithRecipe(nnx.Module):
             if hook and value is not None:
                 raise TypeError(f"The recipe decides this layer's matmul. Leave {name} out.")
         super().__init__(*args, rngs=rngs, **kwargs)  # type: ignore[call-arg]
-        install(self, checked_recipe(recipe), (), attention, rngs, initialising=True, share=share)
+        options = Options(attention=attention, share_scales=share)
+        install(self, checked_recipe(recipe), options, rngs, initialising=True)
 
 
 class Linear(_WithRecipe, nnx.Linear):

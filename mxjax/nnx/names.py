@@ -18,8 +18,9 @@ from mxjax._src.training.custom import apply_transform
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.recipe import Matmul
 from mxjax.nnx.freezing import layout_of
-from mxjax.nnx.hooks import StackIndex, hook_of, modules
+from mxjax.nnx.hooks import PerLayer, hook_of, modules
 from mxjax.nnx.paths import walk
+from mxjax.nnx.reaching import Included, included
 
 BASIS = re.compile(r"(_hadamard\d+(_unsigned|_signs[0-9a-f]+)?|_basis[0-9a-f]{16})$")
 # What PyTorch calls `weight`. If a module has several of these, the first gets that name.
@@ -27,13 +28,19 @@ _WEIGHTS = ("weight", "kernel", "embedding", "scale")
 
 
 class Place(NamedTuple):
-    """A variable at one of its paths. `forward` is the matmul of a recipe that quantises it."""
+    """A variable at one of its paths.
+
+    Attributes:
+        forward: The matmul of a recipe that quantises it.
+        own: If that matmul is in a module's own code.
+    """
 
     name: str
     variable: Any
     layer: Any
     transposed: bool
     forward: Matmul | None
+    own: Included | None
 
     @property
     def transform(self) -> Any:
@@ -91,7 +98,7 @@ def places(
         (path, holder, x)
         for path, holder, x in walk(model)
         if isinstance(x, nnx.Variable)
-        and not isinstance(x, nnx.RngState | StackIndex)
+        and not isinstance(x, nnx.RngState | PerLayer)
         and x.get_value() is not None
     ]
 
@@ -110,12 +117,13 @@ def places(
             claims[path[:-1]][path[-1]] = first[id(x)] == path
     winners = {parent: min(keys, key=_WEIGHTS.index) for parent, keys in claims.items()}
     for parent, keys in claims.items():
-        own = [key for key, is_first in keys.items() if is_first]
-        displaced = len(own) == 1 and own[0] != winners[parent]
-        if displaced and stored and prefix + ".".join((*parent, *own)) not in stored:
+        firsts = [key for key, is_first in keys.items() if is_first]
+        displaced = len(firsts) == 1 and firsts[0] != winners[parent]
+        if displaced and stored and prefix + ".".join((*parent, *firsts)) not in stored:
             found = [entry for entry in found if entry[0] != (*parent, winners[parent])]
-            winners[parent] = own[0]
+            winners[parent] = firsts[0]
     by_variable, names = collections.defaultdict(list), set()
+    parameters = {id(parameter.variable): parameter for parameter in included(model)}
     for path, holder, x in found:
         renamed = path[-1] == winners.get(path[:-1])
         name = prefix + ".".join((*path[:-1], "weight" if renamed else path[-1]))
@@ -124,8 +132,12 @@ def places(
         names.add(name)
         kernel = is_kernel(path, holder, x)
         hook = hook_of(holder) if kernel else None
-        forward = hook.recipe.forward if hook and hook.recipe.forward.rhs else None
-        by_variable[id(x)].append(Place(name, x, holder, kernel and renamed, forward))
+        own = None if hook else parameters.get(id(x))
+        source = hook or own
+        forward = source.recipe.forward if source and source.recipe.forward.rhs else None
+        if own and forward and type(forward.transform) not in (Hadamard, type(None)):
+            forward = None
+        by_variable[id(x)].append(Place(name, x, holder, kernel and renamed, forward, own))
     return list(by_variable.values())
 
 

@@ -18,8 +18,8 @@ from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import shared_tensor_scale
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax.nnx.hooks import Hook, hook_of, hooked, is_frozen, kind_of, stack_shape
-from mxjax.nnx.parents import watch
 from mxjax.nnx.paths import children
+from mxjax.nnx.subclassing import watch
 
 Path = tuple[str, ...]
 

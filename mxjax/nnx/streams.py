@@ -41,10 +41,12 @@ def new_stream(key: Array, stack: tuple[int, ...]) -> nnx.RngStream:
 def draw(stream: nnx.RngStream, operands: list[Array], *, forward: bool) -> Array:
     """The stream's next key, for the `forward` pass of `operands` or for their gradients only."""
     count = stream.count[...]
-    if count.dtype != GUARDED or not isinstance(count, jax.core.Tracer):
+    if count.dtype != GUARDED or not isinstance(new := count + 1, jax.core.Tracer):
         return stream()
     witness = _Witness()
-    stream.count[...] = _count_p.bind(count + 1, witness=witness, new=True)
+    if isinstance(count, jax.core.Tracer):  # One that is closed over is the same at every call.
+        new = _count_p.bind(new, witness=witness, new=True)
+    stream.count[...] = new
     if forward:
         count = _count_p.bind(count, witness=witness, new=False)
     else:
@@ -72,9 +74,9 @@ def _lower(context: Any, count: Any, *, witness: _Witness, new: bool) -> list[An
     if not witness.kept:
         raise ValueError(
             "This compiled function drops a layer's random state, so every call would round with "
-            "the same noise. Use nnx.jit, or return the model's nnx.RngState from jax.jit. To scan "
-            "one layer, carry its state: nnx.StateAxes({nnx.RngState: nnx.Carry, ...: None}). To "
-            "supply each call's key yourself, use nnx.reseed(model, rounding=key)."
+            "the same noise. Use nnx.jit, or pass the model's nnx.RngState into jax.jit and return "
+            "it. To scan one layer, carry its state: nnx.StateAxes({nnx.RngState: nnx.Carry, ...: "
+            "None}). To supply each call's key yourself, use nnx.reseed(model, rounding=key)."
         )
     return [count]
 

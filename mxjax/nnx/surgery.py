@@ -1,62 +1,46 @@
 """Gives the layers of an existing model their recipes, and takes them away again."""
 
-import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxjax._src.table import markdown
-from mxjax._src.training.patterns import Patterns, Recipes, assign
+from mxjax._src.rewriting.report import Report
+from mxjax._src.training.conv import Mask
+from mxjax._src.training.patterns import Patterns, Recipes, as_patterns
 from mxjax._src.training.recipe import Recipe
+from mxjax.nnx import reaching
 from mxjax.nnx.hooks import (
+    Controls,
     Hook,
-    converted,
+    PerLayer,
     hook_name,
     hook_of,
     is_frozen,
     kind_of,
-    modules,
     stack_shape,
 )
+from mxjax.nnx.including import Survey
+from mxjax.nnx.planning import Options, Plan
+from mxjax.nnx.reaching import Reach, converted, included, is_packed, reach_of, stack_of
 from mxjax.nnx.sharing import link, succeed
 from mxjax.nnx.streams import new_stream, source_key
-
-_MATMULS = ("forward", "dgrad", "wgrad")
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """What `convert` did. It prints as a table.
-
-    Attributes:
-        converted: The recipe of each layer that got one, by path.
-        skipped: The reason for each other module that may hold a matmul.
-    """
-
-    converted: dict[str, Recipe]
-    skipped: dict[str, str]
-
-    def __repr__(self) -> str:
-        blank = dict.fromkeys((*_MATMULS, "skipped"))
-        rows = [
-            blank | {"layer": path} | {name: getattr(recipe, name) for name in _MATMULS}
-            for path, recipe in self.converted.items()
-        ]
-        rows += [blank | {"layer": path, "skipped": why} for path, why in self.skipped.items()]
-        names = ["layer", *_MATMULS, *["skipped"] * bool(self.skipped)]
-        return markdown(rows, {name: (name, "") for name in names})
+from mxjax.nnx.subclassing import wrap
 
 
 def convert(
     model: nnx.Module,
     recipe: Recipes,
     *,
+    include: Patterns = (),
     exclude: Patterns = (),
     attention: bool = False,
+    keep_last: int = 0,
     share_scales: bool = True,
     rngs: nnx.Rngs | None = None,
 ) -> Report:
@@ -66,16 +50,26 @@ def convert(
 
     Args:
         model: Any NNX module, or a stack of them.
-        recipe: A `Recipe`, or a mapping from patterns to recipes or `None`; the first match wins. A
-            pattern is a glob for a run of whole names in a layer's path, such as `"mlp"`,
-            `"layers.0"` or `"*_proj"`.
+        recipe: A `Recipe`, or a mapping from patterns to recipes, or to `None` for floats; the
+            first match wins. A pattern is a glob for a run of whole names in a layer's path, such
+            as `"mlp"`, `"layers.0"` or `"*_proj"`.
+        include: Patterns of modules or parameters that are multiplied in a module's own code, such
+            as experts and a tied embedding. That code is then traced at each call.
         exclude: Patterns of layers to leave as they are.
-        attention: Whether to quantise the two matmuls within each `MultiHeadAttention` too. No
-            forward scale in any converted layer is then shared between tokens.
+        attention: Whether to quantise activations times activations too, in `MultiHeadAttention`
+            and in modules' own code. No forward scale in any converted layer is then shared
+            between tokens.
+        keep_last: How many layers at the end of each stack stay unquantised.
         share_scales: Whether sibling layers that a server fuses, such as `q_proj`, `k_proj` and
             `v_proj`, quantise their weights under one tensor scale. It applies to every layer
             that has a recipe, so `convert(model, {})` only links layers that were built with one.
         rngs: Seeds the streams that a stochastic recipe needs, from `rngs.rounding` if it exists.
+
+    Returns:
+        What got a recipe, and why each other module that multiplies got none.
+
+    Raises:
+        ValueError: If a pattern matches nothing, or an option cannot apply. Nothing is changed.
 
     Examples:
         >>> import mxjax as mx
@@ -85,38 +79,22 @@ def convert(
         |----------|--------------------|---------------|---------------|
         | layers.0 | mxfp8_e4m3 x mxfp4 | float x float | float x float |
     """
-    return install(model, recipe, exclude, attention, rngs, initialising=False, share=share_scales)
+    options = Options(
+        as_patterns(include), as_patterns(exclude), attention, keep_last, share_scales
+    )
+    return install(model, recipe, options, rngs, initialising=False)
 
 
 def install(
     model: nnx.Module,
     recipes: Recipes,
-    exclude: Patterns,
-    attention: bool,
+    options: Options,
     rngs: nnx.Rngs | None,
     *,
     initialising: bool,
-    share: bool,
 ) -> Report:
     """`convert`. It changes nothing unless it can change everything."""
-    everything = dict(modules(model))
-    skipped = {path: why for path, m in everything.items() if (why := _obstacle(m, attention))}
-    layers = {path: m for path, m in everything.items() if hook_name(m) and path not in skipped}
-    if not layers:
-        reasons = "".join(f" {path or 'The model'}: {why}." for path, why in skipped.items())
-        raise ValueError(f"This model has no layer to convert.{reasons} Use mxjax.transform.")
-    if attention and all(map(kind_of, layers.values())):
-        raise ValueError(
-            "attention=True needs an nnx.MultiHeadAttention. Elsewhere, call mxjax.transform("
-            "jax.nn.dot_product_attention, recipe), and convert with recipe.per_token()."
-        )
-    attending = (m for m in everything.values() if isinstance(m, nnx.MultiHeadAttention))
-    causal, chosen = attention or any(hook_of(m) is not None for m in attending), {}
-    for path, recipe in assign(recipes, exclude, list(layers), list(everything)).items():
-        if recipe is None:
-            skipped[path] = "left with its recipe" if hook_of(layers[path]) else "left out"
-        else:
-            chosen[path] = recipe.per_token() if causal else recipe
+    plan, numbers = Plan(Survey(model), recipes, options), itertools.count()
 
     @functools.cache
     def key() -> Array:
@@ -124,72 +102,119 @@ def install(
             raise ValueError("A stochastic recipe needs a seed. Pass rngs=nnx.Rngs(seed).")
         return source_key(rngs, initialising=initialising)
 
-    hooks = [
-        _hook(path, layers[path], recipe, lambda i=i: jax.random.fold_in(key(), i))  # type: ignore[misc]
-        for i, (path, recipe) in enumerate(chosen.items())
-    ]
-    for path, hook in zip(chosen, hooks, strict=True):
-        old = hook_of(layer := layers[path])
-        setattr(layer, hook_name(layer) or "", nnx.data(hook))
-        if old is not None:
-            succeed(layer, old)
-    link(model, share=share)
-    return Report(chosen, skipped)
+    def stream(old: Controls | None, wanted: list[Recipe], stack: tuple[int, ...]) -> Any:
+        number, kept = next(numbers), old and old.rounding
+        if kept is None and any(recipe.stochastic for recipe in wanted):
+            return new_stream(jax.random.fold_in(key(), number), stack)
+        return kept
+
+    modules = plan.survey.modules
+    hooks = {
+        p: _hook(p, modules[p], r, stream) for p, r in plan.recipes.items() if p in plan.layers
+    }
+    reaches = plan.reaches(stream)
+    for parameter in included(model):
+        if is_packed(parameter.variable) and parameter.path in plan.recipes:
+            _check_frozen(parameter.path, parameter.recipe, plan.recipes[parameter.path])
+    new = [(modules[p], c) for p, c in [*hooks.items(), *reaches.items()] if c is not None]
+    _keep_last([(m, c) for m, c in new if c is not reach_of(m)], options.keep_last)
+    for path, hook in hooks.items():
+        _set_hook(modules[path], hook)
+    for path, reach in reaches.items():
+        _set_reach(modules[path], reach, plan.methods(path, reach))
+    link(model, share=options.share_scales)
+    return plan.report()
 
 
-def unfrozen(model: nnx.Module) -> list[tuple[str, Any, Hook]]:
-    """The converted layers, if none of them is frozen."""
-    layers = converted(model)
-    for path, layer, _ in layers:
-        if is_frozen(layer):
-            raise _frozen(path)
-    return layers
+def _keep_last(modules: list[tuple[Any, Controls]], count: int) -> None:
+    if not count:
+        return
+    stacked = [(m, controls, stack) for m, controls in modules if (stack := stack_of(m, controls))]
+    if not isinstance(count, int) or not 0 < count < min((s[0] for *_, s in stacked), default=0):
+        raise ValueError(
+            f"keep_last={count} needs stacks of more layers than that, as nnx.vmap builds them. "
+            "For layers in a list, use exclude."
+        )
+    for module, controls, stack in stacked:
+        if is_frozen(module):
+            raise _frozen("of a stack")
+        controls.enabled = PerLayer(jnp.indices(stack)[0] < stack[0] - count)
+
+
+def unfrozen(model: nnx.Module) -> list[tuple[str, Any, Controls]]:
+    """All that is converted, if none of it is frozen."""
+    found = converted(model)
+    frozen = [path for path, layer, _ in found if is_frozen(layer)]
+    for path in frozen + [p.path for p in included(model) if is_packed(p.variable)]:
+        raise _frozen(path)
+    return found
 
 
 def revert(model: nnx.Module) -> None:
-    """Undoes `convert`, in place."""
-    for _, layer, hook in unfrozen(model):
-        static = not isinstance(hook.plain, nnx.Module)
-        setattr(layer, hook_name(layer) or "", nnx.static(hook.plain) if static else hook.plain)
+    """Undoes `convert`, in place.
+
+    Raises:
+        ValueError: If nothing is converted, or anything is frozen.
+    """
+    for _, module, controls in unfrozen(model):
+        if isinstance(controls, Hook):
+            _set_hook(module, None)
+    for module in Survey(model).modules.values():
+        _set_reach(module, None, set())
     link(model, share=False)
 
 
-def _obstacle(module: Any, attention: bool) -> str | None:
-    """Why a module that may multiply matrices cannot be converted."""
-    if isinstance(module, nnx.MultiHeadAttention):
-        if attention:
-            return None
-        return "left with its recipe" if hook_of(module) else "its own matmuls need attention=True"
-    if (kind := kind_of(module)) is None:
-        values = (v.get_value() for v in vars(module).values() if isinstance(v, nnx.Param))
-        normalises = type(module).__name__.endswith("Norm")
-        matrices = not normalises and any(getattr(value, "ndim", 0) > 1 for value in values)
-        return f"{type(module).__name__} has no hook" if matrices else None
-    current = getattr(module, kind.attribute)
-    foreign = not (current is None or current is kind.plain or isinstance(current, Hook))
-    if foreign or getattr(module, "dot_general_cls", None):
-        return f"has its own {kind.attribute}"
-    return None
+def _set_hook(layer: Any, hook: Hook | None) -> None:
+    name, old = hook_name(layer) or "", hook_of(layer)
+    if hook is not None:
+        setattr(layer, name, nnx.data(hook))
+        if old is not None:
+            succeed(layer, old)
+    elif old is not None:
+        setattr(
+            layer, name, old.plain if isinstance(old.plain, nnx.Module) else nnx.static(old.plain)
+        )
 
 
-def _hook(path: str, layer: Any, recipe: Recipe, key: Callable[[], Array]) -> Hook:
+def _set_reach(module: Any, reach: Reach | None, methods: set[str]) -> None:
+    if reach is not None:
+        setattr(module, reaching.ATTRIBUTE, nnx.data(reach))
+    elif reach_of(module) is not None:
+        delattr(module, reaching.ATTRIBUTE)
+    wrap(module, tuple(sorted(methods)), reaching.call)
+
+
+def _hook(path: str, layer: Any, recipe: Recipe | None, stream: Callable[..., Any]) -> Hook | None:
     old, kind = hook_of(layer), kind_of(layer)
-    plain = getattr(layer, hook_name(layer) or "") if old is None else old.plain
-    stream = None if old is None else old.rounding
     if old is not None and is_frozen(layer):
-        before, after = old.recipe.forward, recipe.forward
-        if (before.rhs, before.transform) != (after.rhs, after.transform):
-            raise _frozen(path)
-    if recipe.stochastic and stream is None:
-        stream = new_stream(key(), stack_shape(layer))
-    hook = Hook(plain, kind and kind.through, recipe, stream)
+        _check_frozen(path, old.recipe, recipe)
+    if recipe is None:
+        return None
+    plain = getattr(layer, hook_name(layer) or "") if old is None else old.plain
+    rounding = stream(old, [recipe], stack_shape(layer))
+    mask = old.mask if old is not None and is_frozen(layer) else _mask(layer)
+    hook = Hook(plain, kind and kind.through, recipe, rounding, mask)
     if old is not None and _activations(old.recipe) == _activations(recipe):
         hook.input_scale = old.input_scale
     return hook
 
 
+def _mask(layer: Any) -> Mask | None:
+    mask = layer.mask if isinstance(layer, nnx.Conv) else None
+    mask = mask.get_value() if isinstance(mask, nnx.Variable) else mask
+    if mask is None or isinstance(mask, jax.ShapeDtypeStruct):
+        return None
+    return Mask.of(mask, len(layer.kernel_shape))
+
+
 def _activations(recipe: Recipe) -> tuple[Any, Any]:
     return recipe.per_token().forward.lhs, recipe.forward.transform
+
+
+def _check_frozen(path: str, old: Recipe, new: Recipe | None) -> None:
+    before, after = old.forward, (new or Recipe()).forward
+    if (before.rhs, before.transform) != (after.rhs, after.transform):
+        raise _frozen(path)
 
 
 def _frozen(path: str) -> ValueError:

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from mxjax._src.training.observer import Observer
-from mxjax.nnx.hooks import converted, stack_indices, stack_shape
+from mxjax.nnx.hooks import PerLayer
+from mxjax.nnx.reaching import converted, stack_of
 
 
 @contextlib.contextmanager
@@ -16,13 +18,15 @@ def watching(model: nnx.Module, observer: Observer) -> Iterator[None]:
 
     The observer is part of the model's structure, so split the model inside the block.
     """
-    layers = converted(model)
-    before = [(hook.watcher, hook.index) for _, _, hook in layers]
+    found = converted(model)
+    before = [(controls.watcher, controls.index) for *_, controls in found]
     try:
-        for path, layer, hook in layers:
-            hook.watcher, hook.index = (observer, path), stack_indices(stack_shape(layer))
+        for path, module, controls in found:
+            controls.watcher = observer, path
+            if stack := stack_of(module, controls):
+                controls.index = PerLayer(jnp.moveaxis(jnp.indices(stack), 0, -1))
         yield
         jax.effects_barrier()
     finally:
-        for (_, _, hook), (watcher, index) in zip(layers, before, strict=True):
-            hook.watcher, hook.index = watcher, index
+        for (*_, controls), (watcher, index) in zip(found, before, strict=True):
+            controls.watcher, controls.index = watcher, index

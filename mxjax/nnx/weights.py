@@ -15,7 +15,8 @@ from jax import Array
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize
 from mxjax._src.training.patterns import Patterns, as_patterns, matches
-from mxjax.nnx.freezing import install, pack
+from mxjax.nnx import parameters
+from mxjax.nnx.freezing import Packed, install, pack
 from mxjax.nnx.names import BASIS, Place, places, same_name
 from mxjax.nnx.placement import placed, sharding_of
 from mxjax.nnx.sharing import outgrown
@@ -152,7 +153,9 @@ def _changes(
             "saved, or dequantize that tensor."
         )
     for layer, (place, value) in values.items():
-        if layer is not None:
+        if layer is not None and place.own:
+            yield functools.partial(parameters.install, place.own, value, Packed)
+        elif layer is not None:
             yield functools.partial(install, place.layer, value)
         else:
             single = jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves
@@ -184,6 +187,11 @@ def _fitted(place: Place, name: str, x: Any, old: Any) -> Any:
     x = x.mT if place.transposed and x.ndim >= 2 else x
     if isinstance(old, MXArray):
         check(kind(x), kind(old))
+        return x
+    if isinstance(x, MXArray) and place.forward and place.own:
+        if (format := getattr(place.forward.rhs, "stored_format", None)) is not None:
+            check(x.format.along(x.axis).name, format.along(-2).name)
+        check(x.shape, old.shape)
         return x
     if isinstance(x, MXArray) and place.forward:
         packer = functools.partial(pack, place.name, forward=place.forward, alone=True)

@@ -1,6 +1,9 @@
 """Small models of ordinary Flax layers."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 import mxjax as mx
@@ -33,6 +36,67 @@ class Tiny(nnx.Module):
 
     def __call__(self, tokens):
         return self.lm_head(self.block(self.embed(tokens)))
+
+
+class Attention(nnx.Module):
+    def __init__(self, rngs):
+        self.qkv, self.out = nnx.Linear(32, 96, rngs=rngs), nnx.Linear(32, 32, rngs=rngs)
+
+    def __call__(self, x):
+        q, k, v = jnp.split(self.qkv(x).reshape(*x.shape[:2], 6, 16), 3, 2)
+        scores = jnp.einsum("bthd,bshd->bhts", q, k) / 4
+        weights = jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool))
+        return self.out(jnp.einsum("bhts,bshd->bthd", weights, v).reshape(x.shape))
+
+
+class Experts(nnx.Module):
+    """With a `recipe`, it is quantised by hand."""
+
+    def __init__(self, rngs, recipe=None):
+        self.up, self.down = (nnx.Param(jax.random.normal(rngs(), (4, 32, 32)) / 6) for _ in "ab")
+        self.dot = functools.partial(mx.ragged_dot, recipe=recipe) if recipe else jax.lax.ragged_dot
+
+    def __call__(self, rows, sizes):
+        return self.dot(jax.nn.relu(self.dot(rows, self.up[...], sizes)), self.down[...], sizes)
+
+
+class Routed(nnx.Module):
+    def __init__(self, rngs, recipe=None):
+        self.attn, self.router = Attention(rngs), nnx.Linear(32, 4, rngs=rngs)
+        self.experts = Experts(rngs, recipe)
+
+    def __call__(self, x):
+        x = x + self.attn(x)
+        rows = x.reshape(-1, 32)
+        gates = jax.nn.softmax(self.router(rows))
+        order = jnp.argsort(gates.argmax(-1))
+        y = self.experts(rows[order], jnp.bincount(gates.argmax(-1), length=4))
+        return x + (y[jnp.argsort(order)] * gates.max(-1, keepdims=True)).reshape(x.shape)
+
+
+class Mixture(nnx.Module):
+    """A mixture of experts with a tied head: seven matmuls, and the router's."""
+
+    def __init__(self, rngs, recipe=None):
+        self.embed, self.block, self.recipe = (
+            nnx.Embed(16, 32, rngs=rngs),
+            Routed(rngs, recipe),
+            recipe,
+        )
+
+    def __call__(self, tokens):
+        x = self.block(self.embed(tokens))
+        if self.recipe is None:
+            return self.embed.attend(x)
+        return mx.einsum("btd,vd->btv", x, self.embed.embedding[...], recipe=self.recipe)
+
+
+class Scanned(nnx.Module):
+    def __init__(self):
+        self.blocks = stacked(Routed)
+
+    def __call__(self, x):
+        return nnx.scan(nnx.remat(lambda x, block: block(x)), out_axes=nnx.Carry)(x, self.blocks)
 
 
 class Gated(nnx.Module):

@@ -145,34 +145,81 @@ def test_a_convolution_in_any_layout():
     np.testing.assert_array_equal(mx.transform(convolve, FP4)(x, w), convolve(x, w))
 
 
-def test_custom_derivatives_stay_and_are_reported():
-    @jax.custom_vjp
-    def special(x, w):
-        return x @ w
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_a_custom_derivative_is_kept_around_a_quantised_value(kind):
+    special = getattr(jax, f"custom_{kind}")(jnp.matmul)
+    if kind == "vjp":
+        special.defvjp(lambda x, w: (x @ w, w), lambda w, dy: (7 * dy, 0 * w))
+    else:
+        special.defjvp(lambda primals, tangents: (jnp.matmul(*primals), 7 * tangents[0]))
+    quantised, x, w = mx.transform(special, FP4), normal(32, 32), normal(32, 32, seed=1)
+    y, dx, _ = jax.jit(functools.partial(three_products, quantised))(x, w, x)
+    assert_same_bits((y, dx), (dot_with(FP4)(x, w), 7 * x))
+    assert list(quantised.report(x, w).converted.values()) == [mx.Recipe(FP4.forward)]
 
-    special.defvjp(lambda x, w: (x @ w, w), lambda w, dy: (7 + 0 * dy, 0 * w))
 
+def test_what_cannot_be_rebuilt_is_an_error_unless_it_is_excluded():
     def function(x, w):
-        with jax.named_scope("mine"):
-            y = special(x, w)
-        return (y @ w).sum()
+        with jax.named_scope("solver"):
+            y = lax.custom_linear_solve(lambda v: w @ v, x[0], lambda _, b: b / 2)
+        return (x + y) @ w
 
     x = normal(32, 32)
-    with pytest.warns(UserWarning, match=r"'mine' \(custom_vjp_call\)"):
-        assert (jax.grad(mx.transform(function, FP4))(x, x) == 7).all()
-    assert np.isfinite(mx.transform(function, FP4, exclude="mine")(x, x))
+    with pytest.raises(ValueError, match=r"'solver' \(custom_linear_solve\)"):
+        mx.transform(function, FP4)(x, x)
+    assert "cannot be rebuilt" in mx.transform(function, FP4).report(x, x).skipped["solver"]
+    y = mx.transform(function, FP4, exclude="solver")(x, x)
+    assert_same_bits(y, dot_with(FP4)(x + x[0] / 2, x))
 
 
-def test_outer_products_integers_and_quantised_dots_are_left():
-    def function(x):
-        return (
-            jnp.einsum("i,j->ij", x[0], x[1]),
-            x.astype(int) @ x.astype(int),
-            mx.dot_general(x, x, MATMUL, recipe=FP4),
-        )
-
+def test_a_function_with_nothing_to_quantise_says_so():
+    x = normal(4, 4)
     with pytest.raises(ValueError, match="no unquantised matmul"):
-        mx.transform(function, FP4)(normal(4, 4))
+        mx.transform(lambda x: mx.dot_general(x, x, MATMUL, recipe=FP4), FP4)(x)
+    with pytest.warns(UserWarning, match="Nothing is quantised"):
+        mx.transform(lambda x: (jnp.outer(x[0], x[1]), x.astype(int) @ x.astype(int)), FP4)(x)
+
+
+def test_the_next_checkpoint_primitive():
+    x, w = normal(4, 32), normal(32, 32)
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        y = mx.transform(jax.checkpoint(lambda x, w: x @ w), FP4)(x, w)
+    finally:
+        jax.config.update("jax_remat3", before)
+    assert_same_bits(y, dot_with(FP4)(x, w))
+
+
+def test_a_while_loop_with_a_condition_for_each_example():
+    def loops(dot, x, w):
+        def loop(y):
+            return lax.while_loop(lambda y: jnp.abs(y).max() < 100, lambda y: dot(y, w), y)
+
+        return jax.vmap(loop)(x)
+
+    x, w = normal(3, 2, 32) * np.float32([1e-3, 1, 1e3])[:, None, None], normal(32, 32)
+    assert_same_bits(mx.transform(loops, FP4)(jnp.matmul, x, w), loops(dot_with(FP4), x, w))
+
+
+def test_an_eager_scan_compiles_once_and_still_sees_what_has_changed(caplog):
+    held = {"w": jnp.asarray(normal(2, 32, 32)), "gain": 1.0}
+
+    def layers(dot, x):
+        def layer(x, w):
+            return jax.nn.relu(dot(x, w)) * held["gain"], None
+
+        return lax.scan(layer, x, held["w"])[0]
+
+    quantised, x = mx.transform(layers, FP4), normal(4, 32)
+    quantised(jnp.matmul, x)
+    held["w"] = held["w"] * 3
+    with jax.log_compiles():
+        y = quantised(jnp.matmul, x)
+    assert "Compiling" not in caplog.text
+    assert_same_bits(y, layers(dot_with(FP4), x))
+    held["gain"] = 2.0
+    assert_same_bits(quantised(jnp.matmul, x), 4 * y)
 
 
 def by_hand(q, k, v):
@@ -188,7 +235,7 @@ def test_a_huge_later_value_changes_no_earlier_output(attend):
     q, v = normal(1, 32, 1, 32), np.ones((1, 32, 1, 32), np.float32)
     later = v.copy()
     later[0, 31] = 2**20
-    run = jax.jit(mx.transform(attend, mx.recipes.mxfp8()))
+    run = jax.jit(mx.transform(attend, mx.recipes.mxfp8(), attention=True))
     assert_same_bits(run(q, q, later)[0, :31], run(q, q, v)[0, :31])
     np.testing.assert_allclose(run(q, q, later)[0, :31], 1, atol=0.07)
 
@@ -200,7 +247,7 @@ def test_a_huge_later_value_changes_no_earlier_output(attend):
 def test_attention_and_its_gradients_are_near_the_exact_ones(recipe, limit):
     q, k, v = (normal(2, 40, 2, 32, seed=seed) for seed in range(3))
     v[:, 5] = 0  # Such a token must neither set a scale nor lose its gradient.
-    quantised = mx.transform(jax.nn.dot_product_attention, recipe)
+    quantised = mx.transform(jax.nn.dot_product_attention, recipe, attention=True)
 
     def results(attend):
         y, pull = jax.vjp(attend, q, k, v)
@@ -217,7 +264,7 @@ def test_attention_can_be_left_and_a_router_is_not_attention():
         gates = jax.nn.softmax(x @ w[:, :4])
         return by_hand(*[((x * gates[:, :1]) @ w)[None, :, None]] * 3)
 
-    assert count_matmuls(mx.transform(function, FP4, attention=False), *[normal(32, 32)] * 2) == (
+    assert count_matmuls(mx.transform(function, FP4), *[normal(32, 32)] * 2) == (
         2,
         2,
     )

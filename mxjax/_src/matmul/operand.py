@@ -88,6 +88,11 @@ class Operand:
             return unpack(self.x)
         return encode(self.x, self.key, self.tensor_scale, None, self.quantizer, self.axis)
 
+    def scaled(self) -> tuple[Array, Array]:
+        """Its floats over their scales, and what they decode to once they are rounded."""
+        assert self._parts.scaled is not None
+        return self._parts.blocks.join(self._parts.scaled), self._parts.values(jnp.dtype("float32"))
+
     def bits(self) -> Array:
         """Float32 patterns of its values, without any tensor scale."""
         if self.format is None:

@@ -116,22 +116,10 @@ def quantization_error(weights: ArrayLike, quantizer: Measured) -> QuantizationE
     return error + product_error(dots(wide(x), exact), dots(wide(rounded), approximate))
 
 
-def value_error(
-    x: ArrayLike,
-    quantizer: Quantizer | OwnQuantizer,
-    axis: int,
-    key: Array,
-    tensor_scale: Any = None,
-) -> QuantizationError:
-    """`quantization_error` along any axis, without the matmul."""
-    first, _ = jax.random.split(key)
-    return _value_error(checked_floats(x), quantizer, axis, first, tensor_scale)[0]
-
-
 def _value_error(
-    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array, scale: Any = None
+    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array
 ) -> tuple[QuantizationError, np.ndarray]:
-    decoded, clipped, packed = _round(x, quantizer, axis, key, scale)
+    decoded, clipped, packed = _round(x, quantizer, axis, key)
     flat = [np.asarray(t).ravel() for t in (x, decoded, clipped)]
     error = QuantizationError(
         nbytes=float(packed.nbytes) if isinstance(packed, MXArray) else math.nan,
@@ -145,16 +133,16 @@ def _value_error(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _round(
-    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array, scale: Any = None
+    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array
 ) -> tuple[Array, Array, Array | MXArray]:
     """The decoded values, which of them were clipped, and their storage."""
     used = key if quantizer.stochastic else None
     if isinstance(quantizer, OwnQuantizer):
         own = quantizer(x, axis, used)
         return dequantize(own) if isinstance(own, MXArray) else own, jnp.zeros(x.shape, bool), own
-    packed = quantize(x, quantizer, axis, key=used, tensor_scale=scale)
+    packed = quantize(x, quantizer, axis, key=used)
     clipped = clips(
-        scaled_values(x, used, scale, quantizer=quantizer, axis=packed.axis), quantizer.format
+        scaled_values(x, used, None, quantizer=quantizer, axis=packed.axis), quantizer.format
     )
     return dequantize(packed), clipped, packed
 
@@ -217,8 +205,8 @@ class FormatError:
 
 def format_errors(x: ArrayLike, quantizers: Iterable[Measured]) -> Table[FormatError]:
     """What each quantiser does to a tensor, along its last axis."""
-    chosen = map(_checked, quantizers)
-    errors = ((str(q), value_error(x, q, -1, jax.random.key(0))) for q in chosen)
+    chosen, (key, _) = map(_checked, quantizers), jax.random.split(jax.random.key(0))
+    errors = ((str(q), _value_error(checked_floats(x), q, -1, key)[0]) for q in chosen)
     return Table(
         FormatError(n, known(e.bits_per_value), e.sqnr_db, known(e.clipped), e.flushed)
         for n, e in errors

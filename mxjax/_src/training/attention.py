@@ -20,7 +20,7 @@ from mxjax._src.quantize.array import store
 from mxjax._src.quantize.ops import quantize
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.custom import OwnQuantizer
-from mxjax._src.training.linear import Call, linear, operand
+from mxjax._src.training.linear import Call, linear, operand, reported
 from mxjax._src.training.recipe import Matmul, Recipe, per_vector
 from mxjax._src.units.model import Model
 
@@ -43,6 +43,7 @@ def mix(weights: Array, values: Array, call: Call, recipe: Recipe) -> Array:
     """
     lhs, rhs, hardware = recipe.per_token().forward.lhs, recipe.forward.rhs, recipe.forward.hardware
     weights, values, key = weights.astype(jnp.float32), values.astype(jnp.float32), call.key
+    weights = jnp.where((values != 0).any(-1)[..., None, :], weights, 0)  # A mask may be on these.
     if isinstance(lhs, Quantizer):
         lhs = dataclasses.replace(lhs, scale_rule=lhs.rule.without_transform)
     if isinstance(rhs, OwnQuantizer):
@@ -56,7 +57,9 @@ def mix(weights: Array, values: Array, call: Call, recipe: Recipe) -> Array:
         rhs = Quantizer(rhs.format, "unit", rhs.rounding, hardware=rhs.hardware)
     left = operand(weights, lhs, -1, key, 0)
     left = left if lhs is None else _keeping_zeros(left, weights)
-    return matmul(left, operand(values, per_vector(rhs, -2), -2, key, 1), hardware=hardware)
+    right = operand(values, per_vector(rhs, -2), -2, key, 1)
+    y = matmul(left, right, hardware=hardware)
+    return reported(recipe.forward, (weights, values), (left, right), y, call)
 
 
 def _exponents(values: Array, element: Element) -> Array:

@@ -1,5 +1,6 @@
 """A convolution as one `dot_general` of patches and weights."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,44 @@ import numpy as np
 from jax import Array, lax
 
 from mxjax._src.training.dot import Axes, Dot
+
+MOST_PATTERNS = 8  # Each costs a matmul. A mask with more is one that prunes, and hides no input.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Which inputs a masked kernel `[..., *window, in, out]` can see.
+
+    Attributes:
+        traced: Its values, if they are not known.
+        known: Otherwise its shape, and a byte for each value.
+    """
+
+    traced: Array | None
+    known: tuple[tuple[int, ...], bytes] | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, mask: Any, rank: int) -> "Mask":
+        """From a mask for kernels of `rank` axes, or for a stack of them."""
+        if isinstance(mask, jax.core.Tracer):
+            return cls(mask != 0, None)
+        seen = np.asarray(mask) != 0
+        seen = seen.any(tuple(range(seen.ndim - rank)))
+        return cls(None, (seen.shape, seen.tobytes()))
+
+    def patterns(self, kernel: Any) -> tuple[Array, np.ndarray]:
+        """The distinct sets `[count, *window, in]` that outputs see, and each output's."""
+        seen: Any = np.ndarray(self.known[0], bool, self.known[1]) if self.known else self.traced
+        owners = np.zeros(kernel.shape[-1], int)
+        if self.known:
+            columns = np.broadcast_to(seen, kernel.shape).reshape(-1, len(owners))
+            found = np.unique(columns, axis=1, return_inverse=True)[1].ravel()
+            owners = found if found.max(initial=0) < MOST_PATTERNS else owners
+        seen = jnp.broadcast_to(seen, kernel.shape)
+        if isinstance(kernel, Array):  # The layer may have been given another mask since.
+            seen |= kernel != 0
+        return jnp.stack([seen[..., owners == i].any(-1) for i in np.unique(owners)]), owners
 
 
 def conv_through(
@@ -24,9 +63,13 @@ def conv_through(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     out_sharding: Any = None,
+    mask: Mask | None = None,
     **options: Any,
 ) -> Array:
-    """`jax.lax.conv_general_dilated`. Blocks run over a window's positions, channels innermost."""
+    """`jax.lax.conv_general_dilated`. Blocks run over a window's positions, channels innermost.
+
+    What a `mask` hides is zeroed first, so that it cannot set the scale of what is seen.
+    """
     check = functools.partial(
         lax.conv_general_dilated,
         window_strides=window_strides,
@@ -57,8 +100,20 @@ def conv_through(
     x = x.reshape(*x.shape[:-1], feature_group_count, rhs.shape[-2])
     w, contracted, groups = grouped(rhs, feature_group_count)
     patch = (*range(len(sizes) + 1, x.ndim - 2), x.ndim - 1)
-    y = dot(x, w, ((patch, contracted), ((x.ndim - 2,), groups)), **options)
-    y = lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2)
+
+    def product(patches: Array) -> Array:
+        y = dot(patches, w, ((patch, contracted), ((x.ndim - 2,), groups)), **options)
+        return lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2)
+
+    def seeing(pattern: Array) -> Array:
+        return product(jnp.where(jnp.broadcast_to(pattern[..., None, :], x.shape), x, 0))
+
+    if mask is None:
+        y = product(x)
+    else:
+        patterns, owners = mask.patterns(rhs)
+        each = jnp.moveaxis(jax.vmap(seeing)(patterns), 0, -2)
+        y = each[..., owners, np.arange(len(owners))]
     y = y.transpose(np.argsort([out[0], *out[2:], out[1]]).tolist())
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 

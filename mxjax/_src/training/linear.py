@@ -118,18 +118,19 @@ def _observed(
     def exact() -> Array:
         return _multiply(Matmul(), _operands(Matmul(), given, role, call), call)
 
-    product = Product(role.name, config, given, tuple(used), y, exact, call.groups)
-    return call.watch.measure(product)
-
-
-def _product(config: Matmul, tensors: Any, role: Role, call: Call) -> tuple[Array, dict[str, Any]]:
-    used = _operands(config, tensors, role, call)
-    return _observed(role, config, tensors, used, _multiply(config, used, call), call)
+    rest = call.groups, call.watch.attention
+    return call.watch.measure(Product(role.name, config, given, tuple(used), y, exact, *rest))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _linear(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> Array:
-    y, seen = _product(recipe.forward, (x, w), FORWARD, call)
+    used = _operands(recipe.forward, (x, w), FORWARD, call)
+    return reported(recipe.forward, (x, w), used, _multiply(recipe.forward, used, call), call)
+
+
+def reported(config: Matmul, given: Any, used: Any, y: Array, call: Call) -> Array:
+    """The result of a forward matmul to go on with, once any observer has been told of it."""
+    y, seen = _observed(FORWARD, config, given, used, y, call)
     if call.watch is not None:
         call.watch.send(seen)
     return y
@@ -202,7 +203,9 @@ def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, An
 
     def product(role: Role, *tensors: Any) -> Array:
         config = getattr(recipe, role.name)
-        y, more = _product(config, transformed(config, tensors, role, call.key), role, call)
+        given = transformed(config, tensors, role, call.key)
+        used = _operands(config, given, role, call)
+        y, more = _observed(role, config, given, used, _multiply(config, used, call), call)
         seen.update(more)
         return y
 

@@ -26,6 +26,7 @@ class Product(NamedTuple):
         result: What the matmul gives.
         exact: A function that gives it without quantising.
         groups: For experts, the layout of the tokens, which are then `[tiles, tile, features]`.
+        attention: Whether both forward operands are activations.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Product(NamedTuple):
     result: Array
     exact: Callable[[], Array]
     groups: Groups | None
+    attention: bool
 
 
 class Observer:
@@ -63,6 +65,7 @@ class Watch:
     index: tuple[Array, ...]
     observer: Observer = dataclasses.field(metadata={"static": True})
     path: str = dataclasses.field(metadata={"static": True})
+    attention: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def measure(self, product: Product) -> tuple[Array, dict[str, Any]]:
         """The result to go on with, and the measure under the matmul's name."""

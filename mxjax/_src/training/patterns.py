@@ -20,7 +20,11 @@ def matches(pattern: str, path: str) -> bool:
 
 
 def assign(
-    recipes: Recipes, exclude: Patterns, paths: Sequence[str], fixed: Sequence[str] = ()
+    recipes: Recipes,
+    exclude: Patterns,
+    paths: Sequence[str],
+    fixed: Sequence[str] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, Recipe | None]:
     """For each path, the recipe of the first pattern that matches; `None` if it is to be left.
 
@@ -29,18 +33,24 @@ def assign(
         exclude: Patterns that come first, and give no recipe.
         paths: What can take a recipe.
         fixed: What cannot, but may be excluded all the same.
+        aliases: Other paths by which each may be matched.
     """
+
+    def covers(pattern: str, path: str) -> bool:
+        others = aliases[path] if aliases else ()
+        return any(matches(pattern, name) for name in (path, *others))
+
     given = recipes if isinstance(recipes, Mapping) else {"*": checked_recipe(recipes)}
     rules: list[tuple[str, Recipe | None]] = [
         *((pattern, None) for pattern in as_patterns(exclude)),
         *((pattern, recipe and checked_recipe(recipe)) for pattern, recipe in given.items()),
     ]
     winners = {
-        path: next((i for i, rule in enumerate(rules) if matches(rule[0], path)), None)
+        path: next((i for i, rule in enumerate(rules) if covers(rule[0], path)), None)
         for path in paths
     }
     for i, (pattern, recipe) in enumerate(rules):
-        if not any(matches(pattern, path) for path in [*paths, *(() if recipe else fixed)]):
+        if not any(covers(pattern, path) for path in [*paths, *(() if recipe else fixed)]):
             known = ", ".join(map(repr, list(dict.fromkeys(paths))[:8]))
             raise ValueError(f"The pattern {pattern!r} matches no layer. Paths look like: {known}.")
         if recipe and i not in winners.values():

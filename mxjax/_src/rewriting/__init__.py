@@ -1,0 +1,1 @@
+"""Finds the matmuls of a traced function, and runs it anew with others in their place."""
