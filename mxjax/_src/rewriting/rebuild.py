@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ def run(closed: Any, plan: Plan, turn: Turn, *args: Any) -> list[Any]:
         if job.mask and len(position) == 1
     }
     last_use |= {id(var): len(jaxpr.eqns) for var in [*jaxpr.outvars, *masks.values()]}
+    turns = map(turn.fold, itertools.count())  # Other equations do not change a matmul's noise.
 
     def read(var: Any) -> Any:
         return var.val if isinstance(var, core.Literal) else values[var]
@@ -65,15 +67,15 @@ def run(closed: Any, plan: Plan, turn: Turn, *args: Any) -> list[Any]:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with context, eqn.ctx.manager:
-            if () in inner:
-                operands += [read(masks[i])] if i in masks else []
-                results = [multiply(eqn, inner[()], *turn.fold(i), *operands)]
-            elif not inner:
+            if not inner:
                 results = _bind(eqn, *operands)
+            elif () in inner:
+                operands += [read(masks[i])] if i in masks else []
+                results = [multiply(eqn, inner[()], *next(turns), *operands)]
             elif name_of(eqn) in CALLS:
-                results = _rebuilt(eqn, inner, turn.fold(i), operands)
+                results = _rebuilt(eqn, inner, next(turns), operands)
             else:
-                results = _control(eqn, inner, turn.fold(i), list(map(floats, operands)))
+                results = _control(eqn, inner, next(turns), list(map(floats, operands)))
         values.update(zip(eqn.outvars, results, strict=True))
         for var in eqn.invars:  # An eager call should not hold every intermediate array.
             if last_use[id(var)] == i and not isinstance(var, core.Literal):
