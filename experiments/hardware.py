@@ -1,14 +1,13 @@
 """What a matrix unit's arithmetic does to a pretrained model, beside the error of quantising."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
-from flax import nnx
 from jax import Array
 
 import mxjax as mx
@@ -16,7 +15,9 @@ from experiments import corpus, scoring, tables
 from experiments.results import Output, Quick, Row, Seed
 from mxjax import analysis, models
 from mxjax._src.formats import as_format
+from mxjax._src.training.observer import Observer, Product
 from mxjax.models.layer import run
+from mxjax.nnx.watching import watching
 
 DEVICES = ("gfx950", "gfx1250", "blackwell")
 # Every device for the three main formats, and gfx950 for the others whose sums may be certain.
@@ -47,19 +48,17 @@ def _sums(x: Array, w: Array, y: Array, forward: mx.Matmul) -> dict[str, Any]:
     return {name: term.sum() for name, term in terms.items()}
 
 
-@jax.jit
-def _measured(layer: models.Layer, x: Array) -> tuple[Array, list[dict[str, Any]]]:
-    sums = []
+class _Sums(Observer):
+    """Collects the `_sums` of every matmul."""
 
-    def measuring(hook: Any, x: Array, w: Array, *args: Any, **kwargs: Any) -> Array:
-        y = hook(x, w, *args, **kwargs)
-        sums.append(_sums(x, w, y, hook.recipe.forward))
-        return y
+    def __init__(self) -> None:
+        self.found: list[dict[str, Any]] = []
 
-    for _, module in list(nnx.iter_modules(layer)):
-        if isinstance(module, nnx.Linear):
-            module.dot_general = nnx.static(functools.partial(measuring, module.dot_general))
-    return layer(x), sums
+    def measure(self, path: str, product: Product) -> Any:
+        return _sums(product.given[0], product.given[1], product.result, product.config)
+
+    def receive(self, path: str, index: tuple[int, ...], seen: dict[str, Any]) -> None:
+        self.found.append(seen["forward"])
 
 
 def _figures(sums: list[dict[str, Any]]) -> Row:
@@ -87,17 +86,16 @@ class Pass:
 
     @classmethod
     def of(cls, model: models.Decoder, rows: np.ndarray, measure: bool = False) -> "Pass":
-        hidden, sums = [], list[dict[str, Any]]()
+        hidden, sums = [], _Sums()
 
         def apply(layer: models.Layer, x: Array) -> Array:
-            y, found = _measured(layer, x) if measure else (run(layer, x), [])
-            hidden.append(np.asarray(y))
-            sums.extend(jax.device_get(found))
+            with watching(layer, sums) if measure else contextlib.nullcontext():
+                hidden.append(np.asarray(y := run(layer, x)))
             return y
 
         features = scoring.Pass.of(model, rows, apply=apply)
         by_layer = np.split(np.concatenate(hidden), len(model.layers))
-        return cls(features, by_layer, sums)
+        return cls(features, by_layer, sums.found)
 
     def drift(self, base: "Pass") -> list[float]:
         """After each layer, the mean over tokens of the relative distance from `base`."""

@@ -22,7 +22,11 @@ def figures(x):
     grid = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     rounded = grid[abs(scaled[..., None] - grid).argmin(-1)]
     noise = (((rounded - scaled) * scales) ** 2).sum()
-    return 10 * np.log10((blocks**2).sum() / noise), (scaled > 6).mean(), np.mean((rounded == 0) & (blocks != 0))
+    return (
+        10 * np.log10((blocks**2).sum() / noise),
+        (scaled > 6).mean(),
+        np.mean((rounded == 0) & (blocks != 0)),
+    )
 
 
 @pytest.mark.parametrize("way", ["convert", "transform"])
