@@ -17,7 +17,7 @@ EXAMPLE = re.compile(r"^```(python|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page",
     [
-        quick_if(p.stem not in ("instructions", "probe"), p)
+        quick_if(p.stem not in ("instructions", "kernels", "probe"), p)
         for p in PAGES
         if EXAMPLE.search(p.read_text())
     ],

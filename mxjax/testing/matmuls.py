@@ -1,6 +1,7 @@
 """The verdict on a matmul kernel."""
 
 import heapq
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,7 @@ from mxjax.testing.verdict import UNKNOWN, Verdict, locate
 
 SAMPLE = 16  # Rows and columns on which every mistake is tried.
 FINALISTS = 3  # Mistakes that are then tried on all outputs.
+LOOSE = 0.1  # Under a bound of this share of the outputs, passing says little.
 UNEXPLAINED = 0.1  # The share of the errors that a cause may leave, as reads beyond a buffer do.
 
 
@@ -33,13 +35,20 @@ def assert_matmul(
     Raises:
         AssertionError: With the likely cause, or else with a map of the errors.
 
+    Warns:
+        UserWarning: If it passes under a median bound above a tenth of the outputs' size.
+
     Examples:
         >>> from mxjax import scaled_matmul, testing
         >>> a, b = testing.certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
         >>> assert_matmul(scaled_matmul(a, b), a, b, hardware="gfx950")
     """
     __tracebackhide__ = True
-    explain(got, a, b, c, hardware=hardware).require()
+    verdict = explain(got, a, b, c, hardware=hardware)
+    verdict.require()
+    if verdict.slack > LOOSE:
+        advice = "So a wrong kernel could pass too. Test with certain_operands as well."
+        warnings.warn(f"{verdict} {advice}", stacklevel=2)
 
 
 def explain(
@@ -80,7 +89,7 @@ def _judge(got: np.ndarray, problem: Problem) -> Verdict:
     allowed = interval(problem)
     wrong = ~allowed.holds(got)
     if not wrong.any():
-        return Verdict(None, wrong, _passed(allowed))
+        return _passed(allowed, wrong)
     worst = np.unravel_index(np.where(wrong, _distance(got, allowed.true), -1).argmax(), got.shape)
     summary = (
         f"{wrong.sum()} of {wrong.size} outputs are wrong. The worst, at {list(map(int, worst))}, "
@@ -97,16 +106,15 @@ def _judge(got: np.ndarray, problem: Problem) -> Verdict:
     return Verdict(UNKNOWN, wrong, "\n".join([*lines, locate(wrong)]))
 
 
-def _passed(allowed: Interval) -> str:
-    true, low, high = allowed
-    report = (
-        f"All {true.size} outputs are within their bounds, and {(low == high).sum()} are certain."
-    )
-    if (open_ := low < high).any():
-        typical = np.median(abs(true[np.isfinite(true)])) if np.isfinite(true).any() else np.nan
-        width = np.median(high[open_] - low[open_]) / 2 / typical
-        report += f" A typical bound of the others is {width:.2g} of a typical output."
-    return report
+def _passed(allowed: Interval, wrong: np.ndarray) -> Verdict:
+    true, low, high = (x[np.isfinite(allowed.true)] for x in allowed)
+    certain = low == high
+    report = f"All {wrong.size} outputs are within their bounds, and {certain.sum()} are certain."
+    if certain.all():
+        return Verdict(None, wrong, report)
+    slack = float(np.median(high - low) / 2 / np.sqrt(np.mean(true**2)))
+    report += f" The median bound is {slack:.2g} of their root mean square."
+    return Verdict(None, wrong, report, slack)
 
 
 def _distance(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -134,7 +142,9 @@ def _fitting(got: np.ndarray, problem: Problem, wrong: np.ndarray) -> list[tuple
 
     def distance(mistaken: Problem, result: np.ndarray) -> np.ndarray:
         small = mistaken.take(rows, columns)
-        return _distance(result[sample], small.stored(small.sum * small.alpha))[wrong[sample]]
+        # BLAS would wake its threads for each of these hundreds of tiny products.
+        sums = np.vecdot(small.a.values[..., None, :], small.b.values[..., None, :, :]) + small.c
+        return _distance(result[sample], small.stored(sums * small.alpha))[wrong[sample]]
 
     before = distance(problem, got)
 

@@ -17,11 +17,13 @@ class Verdict:
             `"swapped nibbles in b"`; or `"unknown"`.
         wrong: For each output, whether it is wrong.
         report: The findings, in a few lines.
+        slack: For a right matmul, the median bound over the outputs' root mean square.
     """
 
     cause: str | None
     wrong: np.ndarray = dataclasses.field(repr=False)
     report: str = dataclasses.field(repr=False)
+    slack: float = dataclasses.field(default=0.0, repr=False)
 
     def __str__(self) -> str:
         return self.report

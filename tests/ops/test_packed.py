@@ -160,11 +160,13 @@ def test_torchao_and_mxjax_read_each_others_nvfp4(torch):
         mx.quantize(theirs, "mxfp4")
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "fp8_e5m2", mx.Format("e4m3", 128, "float32")])
+@pytest.mark.parametrize(
+    "format", ["mxfp8", "fp8_e5m2", "bfloat16", mx.Format("e4m3", 128, "float32")]
+)
 def test_typed_tensors_come_back(torch, format):
     q = mx.quantize(normal(4, 64), format)
     data, scales, tensor_scale = q.to_packed(torch=True)
-    assert "float8" in str(data.dtype)
+    assert data.is_floating_point() and data.shape == q.shape
     assert_same_bits(mx.MXArray.from_packed(data, scales, format, -1, tensor_scale), q)
 
 
@@ -177,6 +179,7 @@ def test_tensor_functions_take_pytorch_tensors(torch):
         return (
             mx.fake_quantize(x, "nvfp4", tensor_scale=g),
             mx.scaled_matmul(q, q.mT, c),
+            mx.scaled_matmul(x, x.T),
             mx.dot_general(x, x.T, MATMUL, recipe=recipe),
             mx.einsum("mk,kn->mn", x, x.T, recipe=recipe),
         )

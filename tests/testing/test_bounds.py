@@ -60,7 +60,8 @@ def check(a, b, c, hardware, kernels, rng):
         for kernel in kernels:
             got = mx.scaled_matmul(reordered(a, order), reordered(b, order).mT, c, hardware=kernel)
             for dtype in (np.float32, ml_dtypes.bfloat16):
-                testing.assert_matmul(np.asarray(got).astype(dtype), a, b.mT, c, hardware=hardware)
+                stored = np.asarray(got).astype(dtype)
+                testing.explain(stored, a, b.mT, c, hardware=hardware).require()
     return np.asarray(got)
 
 

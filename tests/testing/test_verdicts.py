@@ -119,6 +119,12 @@ def test_stacks_rows_with_their_own_scales_and_tiles():
     assert "Matrices: 1.\nRows: 3. Columns: all." in testing.explain(right, a, b).report
 
 
+def test_a_pass_under_a_loose_bound_warns():
+    a, b = (mx.quantize(normal(n, K), "fp8_e4m3") for n in (M, N))
+    with pytest.warns(UserWarning, match=r"median bound is 0\.2.*certain_operands"):
+        testing.assert_matmul(product(a, b), a, b.mT, hardware="hopper")
+
+
 def test_empty_and_unfit_results():
     a, b = operands()
     testing.assert_matmul(np.zeros((0, 3), "f4"), np.zeros((0, 8), BF16), np.ones((8, 3), BF16))

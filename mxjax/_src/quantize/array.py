@@ -147,7 +147,10 @@ class MXArray:
         length = room if length is None else length
         if not 0 <= length <= room:
             raise ValueError(f"data holds {room} elements along axis {axis}; got length={length}.")
-        stored = jnp.asarray(raw if bits >= 8 else packed.to_words(raw, axis))
+        if bits < 8:
+            stored = jnp.asarray(packed.to_words(raw, axis))
+        else:
+            stored = _store_jitted(raw, bits, axis)
         array = cls(stored, None, None, format, axis, length)
         if length < room:
             stored = _store_jitted(array.codes, bits, axis)
@@ -170,9 +173,13 @@ class MXArray:
             torch: Whether to give PyTorch tensors, with FP4 as `float4_e2m1fn_x2`, and not JAX's.
         """
         self.check()
-        element, data, scales = self.format.element, self.data, self.scales
+        element, scales = self.format.element, self.scales
         if element.bits < 8:
-            data = packed.to_bytes(data, self.axis, packed.byte_count(self.length, element.bits))
+            data = packed.to_bytes(
+                self.data, self.axis, packed.byte_count(self.length, element.bits)
+            )
+        else:
+            data = self.codes
         if shuffle is not None:
             scales = as_shuffle(shuffle).store(jnp.moveaxis(_needed(scales), self.axis, -1))
         parts = Packed(

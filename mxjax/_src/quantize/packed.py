@@ -4,24 +4,30 @@ The codes along the blocked axis are one little-endian bit string, so these byte
 words taken apart. The functions here keep NumPy arrays in NumPy, where nothing is compiled.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax import Array
 
-from mxjax._src.formats import Element
+from mxjax._src.formats import Element, packing
 from mxjax._src.formats.element import ML_DTYPES
 from mxjax._src.formats.scales import storage
 from mxjax._src.quantize.torch_tensors import from_torch
+
+CHUNK_BYTES = 1 << 22
+
+_pack = jax.jit(packing.pack, static_argnums=(1, 2))
 
 
 class Packed(NamedTuple):
     """What `MXArray.to_packed` returns.
 
     Attributes:
-        data: The elements: FP8 or int8 in their own type, and narrower ones packed into bytes.
+        data: The elements: in their own type from 8 bits on, and narrower ones packed into bytes.
         scales: The block scales in their own type, or `None`.
         tensor_scale: float32, of shape `(1,)` unless there are several; or `None`.
     """
@@ -37,12 +43,21 @@ def byte_count(length: int, bits: int) -> int:
 
 
 def to_words(data: Any, axis: int) -> Any:
-    """Each four bytes along `axis` as one uint32. Zeros fill the last."""
-    xp = data.__array_namespace__()
-    data = xp.moveaxis(data, axis, -1)
-    if missing := -data.shape[-1] % 4:
-        data = xp.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, missing)])
-    return xp.moveaxis(_view(data, np.uint32), -1, axis)
+    """Each four bytes along `axis` as one uint32. Zeros fill the last.
+
+    A NumPy array is rearranged in its own memory, so that a large one is not held twice.
+    """
+    if isinstance(data, Array):
+        return _pack(data, 8, axis)
+    if missing := -data.shape[axis] % 4:
+        data = np.pad(data, [(0, missing * (i == axis)) for i in range(-data.ndim, 0)])
+    shape = list(data.shape)
+    shape[axis] //= 4
+    if axis != -1 and data.size:
+        fours = data.reshape(-1, 4, math.prod(shape[axis + 1 :]))
+        for part in np.array_split(fours, data.size // CHUNK_BYTES + 1):
+            part.reshape(part.mT.shape)[...] = part.mT.copy()
+    return data.reshape(-1).view("<u4").reshape(shape)
 
 
 def to_bytes(words: Any, axis: int, count: int) -> Any:
