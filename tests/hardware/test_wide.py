@@ -10,6 +10,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import analysis, hardware
+from mxjax._src.measures import host
 from tests.hardware import reference
 from tests.hardware.cases import STYLES, Case, exact_values, random_case, scaled, unscaled
 from tests.hardware.reference import WIDE, parameters
@@ -175,6 +176,15 @@ def test_certain_outputs_and_stages():
     a, b = (jnp.array([[1, 2.0**-13]], jnp.bfloat16),) * 2
     stages = analysis.dot_stages(a, b.T, hardware="hopper")
     assert [(s.exact, s.kept) for s in stages] == [(1, 1), (2**-26, 0), (1, 1)]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("element", ["bfloat16", "tf32"])
+def test_compare_measures_the_wide_units(element):
+    x, w = normal(6, 43), normal(5, 43)
+    [found] = host.hardware_errors(x, w, mx.Format(element, None), [hardware.ampere])
+    [expected] = analysis.hardware_errors(x, w.T, element, ["ampere"])
+    assert (found.differing, found.bias) == (expected.differing, expected.bias) and found.bias
 
 
 def test_a_wide_path_that_cannot_take_a_change_is_left_out():

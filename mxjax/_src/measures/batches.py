@@ -122,7 +122,7 @@ def _quantize(runs: Array, largest: Array, format: Format) -> tuple[Array | None
     results = (
         parts.values(runs.dtype),
         clips(parts.scaled, format),
-        parts.code.astype(jnp.uint8),
+        parts.code.astype(storage(format.element)),
         None if block is None or scale is None else block.astype(storage(scale)),
     )
     return *(None if x is None else x.reshape(len(runs), -1) for x in results), tensor_scale
