@@ -2,30 +2,34 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxjax._src.families import READERS, Family, family_of, fused_groups
+from mxjax._src.families import Family, family_of, fused_groups
 from mxjax._src.files import PathLike
+from mxjax._src.formats import as_format
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import FLOATS, dequantize, quantize, shared_tensor_scale
-from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, scale_rules
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns, as_patterns, matches
 from mxjax._src.xla.primitive import CPU_OPTIONS
 from mxjax.checkpoint import folders
+from mxjax.checkpoint.arranging import Item, arranged
 from mxjax.checkpoint.layouts import Layout, is_moderate
-from mxjax.checkpoint.planning import Outline, layout_for, plan
+from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
 from mxjax.checkpoint.reading import Checkpoint, load, locate
 from mxjax.checkpoint.selecting import Selection
-from mxjax.checkpoint.serving import Activations, Obstacle, Target, as_readers, refuse
+from mxjax.checkpoint.serving import Activations, Target, as_readers
 from mxjax.checkpoint.writing import write
 
 CHUNK = 1 << 17
+BEST_RULES = ("even", "search")  # A format gets the first that applies to it.
 
 # For many small calls, this is quicker than checking and copying the arguments each time.
 _quantize = jax.jit(quantize, static_argnums=1, compiler_options=CPU_OPTIONS)
@@ -69,14 +73,6 @@ class Report:
         return "\n".join([*lines, *self.notes, *by_reason("Kept", self.kept), *left])
 
 
-class _Item(NamedTuple):
-    """A tensor of the result. It is quantised along `axis`, unless that is `None`."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], Any]
-    axis: int | None
-
-
 def convert(
     source: PathLike,
     destination: PathLike,
@@ -98,7 +94,8 @@ def convert(
     Args:
         source: As for `load`.
         destination: As for `save`.
-        quantizer: A `Quantizer`, a `Format` or a format's name.
+        quantizer: A `Quantizer`. A `Format` or a format's name gets the scale rule that measured
+            best for weights: `"even"` for E8M0 scales, and `"search"` for others.
         exclude: Patterns for more layers to keep, such as `"layers.0"`.
         include: Patterns for layers to quantise although they are kept by default.
         activations: An MX format in which servers are to quantise those layers' inputs.
@@ -111,50 +108,112 @@ def convert(
     Raises:
         ValueError: If a target would refuse or misread the result. Nothing is written then.
     """
-    quantizer, readers = as_quantizer(quantizer), as_readers(target)
-    if quantizer.stochastic or quantizer.per_row or quantizer.format.tiled:
-        raise ValueError(
-            f"convert takes no key, tiles or scales per row; got {quantizer!r}. Use quantize and "
-            "checkpoint.save."
-        )
-    model = load(locate(source, revision=revision, side_files=True))
-    base, family = model.path if model.path.is_dir() else None, family_of(model.config, model)
-    family = family and family.oriented(model.config, model.shapes)
-    selection = Selection(family, as_patterns(exclude), as_patterns(include), _multiple(quantizer))
-    servable = _layout("a.weight", quantizer, (1, _multiple(quantizer)), -1, None)
-    if readers is None and (not servable or family and not family.readers):
-        readers = ()
-    kept = _kept(model, selection)
-    items = _items(model, selection, kept, quantizer, readers)
-
-    def outline(name: str, item: _Item) -> Outline:
-        if item.axis is None:
-            return Outline(len(item.shape))
-        return Outline(
-            len(item.shape), True, _layout(name, quantizer, item.shape, item.axis, family)
-        )
-
-    outlines = {name: outline(name, item) for name, item in items.items()}
-    chosen = plan(model.config if base else {}, family, outlines, activations, readers)
+    quantizer = best_quantizer(quantizer)
+    job = Conversion(source, [quantizer], exclude, include, activations, target, revision)
+    chosen = job.plan(lambda name: quantizer)
     if chosen.calibrated:
         raise ValueError(
-            "NVFP4 activations need a calibrated scale for each layer. Use checkpoint.save, or "
-            "leave activations out."
+            "NVFP4 activations need a calibrated scale for each layer. Give a text with "
+            "--calibrate (mxjax.ptq.convert in Python), or leave activations out."
         )
-    needed = folders.every_file(base) if base else model.files
-    tensors = _converted(items, quantizer, family, progress)
-    left = write(destination, tensors, chosen, base, needed, overwrite)
-    layout = next((layout.maker for layout in chosen.layouts.values()), "mxjax")
-    notes = chosen.notes
-    if not chosen.readers and (chosen.layouts or not family):
-        why = "the table of model families does not have all that was quantised"
-        if not family:
-            why = "the model's family is not known, so its layers' roles were guessed from names"
-        elif not base:
-            why = "a single file brings no configuration"
-        notes = (f"Unverified: {why}.", *notes)
-    kept = {name: why for name, why in kept.items() if len(model.shapes[name]) > 1}
-    return Report(str(quantizer), [*chosen.quantised], kept, layout, chosen.readers, left, notes)
+    tensors = _converted(job, quantizer, progress)
+    return job.write(destination, tensors, chosen, str(quantizer), overwrite)
+
+
+def best_quantizer(quantizer: QuantizerLike) -> Quantizer:
+    """A format with the scale rule that measured best for weights; a `Quantizer` as it is."""
+    if isinstance(quantizer, Quantizer):
+        return quantizer
+    format = as_format(quantizer)
+    return Quantizer(format, next((r for r in BEST_RULES if r in scale_rules(format)), None))
+
+
+class Conversion:
+    """What is to become of a model's tensors, whichever way they are rounded.
+
+    Its arguments are those of `convert`, with every quantiser that some weight may get.
+
+    Attributes:
+        family: The model's, if it is known.
+        kept: Why each of the source's tensors that is not quantised is kept.
+        items: The tensors of the result.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        quantizers: Sequence[Quantizer],
+        exclude: Patterns,
+        include: Patterns,
+        activations: Activations,
+        target: Target,
+        revision: str | None,
+    ) -> None:
+        readers = as_readers(target)
+        for quantizer in quantizers:
+            if quantizer.stochastic or quantizer.per_row or quantizer.format.tiled:
+                raise ValueError(
+                    f"convert takes no key, tiles or scales per row; got {quantizer!r}. Use "
+                    "quantize and checkpoint.save."
+                )
+        model = load(locate(source, revision=revision, side_files=True))
+        family = family_of(model.config, model)
+        family = family and family.oriented(model.config, model.shapes)
+        multiple = math.lcm(*map(_multiple, quantizers))
+        selection = Selection(family, as_patterns(exclude), as_patterns(include), multiple)
+        servable = all(_layout("a.weight", q, (1, multiple), -1, None) for q in quantizers)
+        if readers is None and (not servable or family and not family.readers):
+            readers = ()
+        self.family, self.kept = family, _kept(model, selection)
+        # Only MXFP4 has a layout for every family's experts, so any other format decides.
+        hardest = max(quantizers, key=lambda q: q.stored_format.name != "mxfp4")
+        self.items = arranged(model, selection, self.kept, hardest, readers)
+        self._model, self._readers, self._activations = model, readers, activations
+        self._base = model.path if model.path.is_dir() else None
+        self._read = functools.lru_cache(1)(model.__getitem__)
+
+    def read(self, name: str) -> np.ndarray:
+        """One of the `items`, not quantised."""
+        return self.items[name].cut(self._read(self.items[name].source))
+
+    def plan(self, quantizer_of: Callable[[str], Quantizer]) -> Plan:
+        """Raises if a reader would fail on the source's tensors, quantised so."""
+
+        def outline(name: str, item: Item) -> Outline:
+            if item.axis is None:
+                return Outline(len(item.shape))
+            layout = _layout(name, quantizer_of(item.source), item.shape, item.axis, self.family)
+            return Outline(len(item.shape), True, layout)
+
+        outlines = {name: outline(name, item) for name, item in self.items.items()}
+        config = self._model.config if self._base else {}
+        return plan(config, self.family, outlines, self._activations, self._readers)
+
+    def write(
+        self,
+        destination: PathLike,
+        tensors: Iterable[tuple[str, Any]],
+        chosen: Plan,
+        format: str,
+        overwrite: bool,
+    ) -> Report:
+        """Saves the `tensors`, which are made only once the destination is known to be free."""
+        model, base, family = self._model, self._base, self.family
+        needed = folders.every_file(base) if base else model.files
+        left = write(destination, tensors, chosen, base, needed, overwrite)
+        layout = next((layout.maker for layout in chosen.layouts.values()), "mxjax")
+        notes = chosen.notes
+        if not chosen.readers and (chosen.layouts or not family):
+            why = "the table of model families does not have all that was quantised"
+            if not family:
+                why = (
+                    "the model's family is not known, so its layers' roles were guessed from names"
+                )
+            elif not base:
+                why = "a single file brings no configuration"
+            notes = (f"Unverified: {why}.", *notes)
+        kept = {name: why for name, why in self.kept.items() if len(model.shapes[name]) > 1}
+        return Report(format, [*chosen.quantised], kept, layout, chosen.readers, left, notes)
 
 
 def _layout(
@@ -186,77 +245,13 @@ def _kept(model: Checkpoint, selection: Selection) -> dict[str, str]:
     return kept
 
 
-def _items(
-    model: Checkpoint,
-    selection: Selection,
-    kept: dict[str, str],
-    quantizer: Quantizer,
-    readers: tuple[str, ...] | None,
-) -> dict[str, _Item]:
-    """The result's tensors, with experts as the readers take them. This may add to `kept`."""
-    read = functools.lru_cache(1)(model.__getitem__)
-    items = {
-        name: _Item(
-            shape,
-            functools.partial(read, name),
-            None if name in kept else selection.inputs_axis(name),
-        )
-        for name, shape in model.shapes.items()
-    }
-    if (family := selection.family) is None or readers == ():
-        return items
-    stacks = {n: s for n, x in items.items() if len(x.shape) == 3 and (s := family.stack(n))}
-    how = family.experts_in_transformers
-    for name, stack in stacks.items():
-        if how == "gpt-oss" and name not in kept and quantizer.stored_format.name == "mxfp4":
-            items[name] = _outputs_first(items[name], stack.inputs)
-        elif stack.parts and (name not in kept or how == "apart"):
-            items |= _unstacked(name, _outputs_first(items.pop(name), stack.inputs), stack.parts)
-        elif name not in kept:
-            repair = (
-                "use mxfp4, or exclude 'experts'" if how else f"exclude {stack.name!r} and its like"
-            )
-            obstacle = Obstacle(READERS, f"has no {quantizer} layout for {name!r}", repair)
-            refuse([obstacle], readers or READERS)
-    if how == "gpt-oss" and stacks.keys() - kept.keys():
-        for name in items.keys() - stacks.keys() - kept.keys():
-            if not any(matches(pattern, name) for pattern in selection.include):
-                kept[name] = "gpt-oss's layout quantises only the experts"
-                items[name] = items[name]._replace(axis=None)
-    return items
-
-
-def _outputs_first(stack: _Item, inputs: int) -> _Item:
-    """Stacked experts as `(experts, out, in)`."""
-    if inputs == -1:
-        return stack
-    count, width, height = stack.shape
-    return _Item((count, height, width), lambda: stack.read().mT, stack.axis and -1)
-
-
-def _unstacked(name: str, stack: _Item, parts: Sequence[str]) -> dict[str, _Item]:
-    """Each expert's matrices, under the names that they have in a list of modules."""
-    count, height, width = stack.shape
-
-    def matrix(expert: int, part: int) -> np.ndarray:
-        return np.split(stack.read()[expert], len(parts))[part]
-
-    return {
-        f"{name.rpartition('.')[0]}.{expert}.{part}.weight": _Item(
-            (height // len(parts), width), functools.partial(matrix, expert, i), stack.axis
-        )
-        for expert in range(count)
-        for i, part in enumerate(parts)
-    }
-
-
 def _converted(
-    items: dict[str, _Item],
+    job: Conversion,
     quantizer: Quantizer,
-    family: Family | None,
     progress: Callable[[Sequence[str]], Iterable[str]],
 ) -> Iterator[tuple[str, Any]]:
     """Reads each tensor once. The members of a fused group are read together."""
+    items, family = job.items, job.family
     chosen = [name.removesuffix(".weight") for name, x in items.items() if x.axis is not None]
     groups = fused_groups(chosen, family) if quantizer.measures_tensor else []
     mates = {
@@ -265,9 +260,9 @@ def _converted(
     done = set[str]()
     for name in progress(list(items)):
         if items[name].axis is None:
-            yield name, items[name].read()
+            yield name, job.read(name)
         elif name not in done:
-            group = {member: items[member].read() for member in mates.get(name, [name])}
+            group = {member: job.read(member) for member in mates.get(name, [name])}
             top = max(_largest(member, x) for member, x in group.items())
             done |= group.keys()
             for member, x in group.items():

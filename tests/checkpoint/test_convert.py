@@ -17,6 +17,7 @@ from mxjax.cli import app
 from tests.checkpoint.fixtures import listing, nf4_values, settings, stored, write
 from tests.support import NAMED, assert_same_bits, normal, quick_if
 
+EVEN, SEARCH = mx.Quantizer("mxfp4", "even"), mx.Quantizer("nvfp4", "search")
 SHAPES = {"q_proj": 8, "k_proj": 4, "v_proj": 4, "o_proj": 5, "gate": 3}
 MODEL = {
     f"model.layers.{i}.{name}.weight": (normal(rows, 64, seed=i) * (j + 1)).astype(
@@ -53,6 +54,7 @@ def test_convert(format, monkeypatch):
     assert listing("out") == ["config.json", "model.safetensors", "notes.json", "tokenizer.json"]
     loaded = checkpoint.load("out")
     assert loaded.config["model_type"] == "llama" and list(loaded) == sorted(MODEL)
+    quantizer = mx.Quantizer(format, {"m": "even", "n": "search", "f": None}[format[0]])
     kept = ["gate.", "norm", "embed", "lm_head", "1.o_proj", *["ragged"] * (format[0] != "f")]
     for name, x in MODEL.items():
         if any(part in name for part in kept):
@@ -64,7 +66,7 @@ def test_convert(format, monkeypatch):
         )
         members = [MODEL[f"{name.rsplit('.', 2)[0]}.{p}proj.weight"] for p in group] or [x]
         scale = mx.quantize(np.vstack(members), format).tensor_scale
-        assert_same_bits(loaded[name], mx.quantize(x, format, tensor_scale=scale))
+        assert_same_bits(loaded[name], mx.quantize(x, quantizer, tensor_scale=scale))
     if format == "nvfp4":
         # A server that fuses these keeps one tensor scale.
         gate, up = loaded["model.gate_proj.weight"], loaded["model.up_proj.weight"]
@@ -100,6 +102,7 @@ def test_any_quantiser_converts_as_it_quantises(quantizer, layout, monkeypatch):
     monkeypatch.setattr(converting, "CHUNK", 200)
     x = normal(5, 96)
     write({"o_proj.weight": x}, model_type="llama")
+    quantizer = quantizer if isinstance(quantizer, mx.Quantizer) else mx.Quantizer(quantizer)
     assert checkpoint.convert("model", "out", quantizer).layout == layout
     assert_same_bits(checkpoint.load("out")["o_proj.weight"], mx.quantize(x, quantizer))
 
@@ -108,7 +111,8 @@ def test_nf4(monkeypatch):
     monkeypatch.setattr(converting, "CHUNK", 200)
     x = normal(5, 128)
     write({"o_proj.weight": x}, model_type="llama")
-    assert "to nf4, in a layout that only mxjax reads" in convert("--format", "nf4")
+    text = convert("--format", "nf4", "--scale-rule", "nearest")
+    assert "to nf4, in a layout that only mxjax reads" in text
     assert_same_bits(mx.dequantize(checkpoint.load("out")["o_proj.weight"]), nf4_values(x))
     assert "no layout" in convert("--format", "nf4", "--for", "vllm", status=1, destination="b")
 
@@ -123,7 +127,7 @@ def test_a_rule_that_gives_nan_writes_nothing():
 def test_gpt2_is_blocked_along_its_inputs():
     write({"h.0.mlp.c_fc.weight": normal(64, 7), "wte.weight": normal(9, 64)}, model_type="gpt2")
     assert "only mxjax reads" in convert("--format", "mxfp4", "--include", "wte")
-    expected = mx.quantize(normal(64, 7), "mxfp4", 0), mx.quantize(normal(9, 64), "mxfp4")
+    expected = mx.quantize(normal(64, 7), EVEN, 0), mx.quantize(normal(9, 64), EVEN)
     assert_same_bits(tuple(checkpoint.load("out").values()), expected)
 
 
@@ -166,7 +170,7 @@ def test_convert_takes_arrays_as_numpy_saves_them():
     with open("My [red]Model.NPZ", "wb") as file:
         np.savez(file, **{"a <b>.weight": np.asfortranarray(w).astype(">f4")}, **others)
     checkpoint.convert("My [red]Model.NPZ", "new folder/out", "mxfp4")
-    expected = others | {"a <b>.weight": mx.quantize(w, "mxfp4")}
+    expected = others | {"a <b>.weight": mx.quantize(w, EVEN)}
     assert_same_bits(dict(checkpoint.load("new folder/out")), expected)
     np.savez("wide.npz", **{"a.weight": w.astype("f8")})
     with pytest.raises(ValueError, match=r"is float64\. Save it as float32"):
@@ -260,12 +264,12 @@ def test_gpt_oss_gets_its_own_layout():
     assert stored("out")["m.experts.gate_up_proj_blocks"] == ("U8", 2, 128, 1, 16)
     loaded = checkpoint.load("out")
     for name, x in STACKS.items():
-        assert_same_bits(loaded[name], mx.quantize(x.mT, "mxfp4"))
+        assert_same_bits(loaded[name], mx.quantize(x.mT, EVEN))
     checkpoint.save("again", loaded, base="out")
     assert (stored("again"), settings("again")) == (stored("out"), settings("out"))
     checkpoint.convert("model", "own", "mxfp4", target="mxjax")
     found = checkpoint.load("own")["m.experts.down_proj"]
-    assert_same_bits(found, mx.quantize(STACKS["m.experts.down_proj"], "mxfp4", -2))
+    assert_same_bits(found, mx.quantize(STACKS["m.experts.down_proj"], EVEN, -2))
 
 
 @pytest.mark.parametrize("turned", [False, True])
@@ -274,11 +278,11 @@ def test_stacked_experts_are_served_one_by_one_whatever_their_axes(turned):
     write(stacks | layers("m.q_proj"), model_type="qwen3_vl_moe", text_config={"hidden_size": 32})
     checkpoint.convert("model", "out", "nvfp4", target="vllm")
     loaded, both = checkpoint.load("out"), STACKS["m.experts.gate_up_proj"][1].T
-    whole = mx.dequantize(mx.quantize(both, "nvfp4"))
+    whole = mx.dequantize(mx.quantize(both, SEARCH))
     halves = [mx.dequantize(loaded[f"m.experts.1.{x}_proj.weight"]) for x in ("gate", "up")]
     assert_same_bits(np.concatenate(halves), whole)
     down = STACKS["m.experts.down_proj"][0].T
-    assert_same_bits(loaded["m.experts.0.down_proj.weight"], mx.quantize(down, "nvfp4"))
+    assert_same_bits(loaded["m.experts.0.down_proj.weight"], mx.quantize(down, SEARCH))
 
 
 def files(folder):
