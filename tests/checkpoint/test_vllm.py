@@ -6,9 +6,10 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from mxjax import checkpoint
+from mxjax import checkpoint, ptq
 from mxjax._src.families import FAMILIES
 
 if "MXJAX_VLLM_PYTHON" not in os.environ:
@@ -18,6 +19,7 @@ from tests.checkpoint import decoding, tiny
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.vllm]
 
+TOKENS = np.arange(3, 67).reshape(2, 32).tolist()
 SPECIAL = {
     "gpt_oss": ("mxfp4", {}),
     "granitemoe": ("nvfp4", {"exclude": ["input_linear", "output_linear"]}),
@@ -44,6 +46,12 @@ ACCEPTED = [
         (name, "nvfp4", {"exclude": "experts"})
         for name in ("qwen3_moe", "mixtral", "gpt_oss", "llama4", "qwen3_vl_moe")
     ),
+    ("qwen3", "nvfp4", {"tokens": TOKENS, "activations": True}),
+    ("qwen3", "mxfp4", {"tokens": TOKENS, "activations": "mxfp8"}),
+    ("qwen3_moe", "nvfp4", {"tokens": TOKENS, "activations": True}),
+    ("gpt_oss", "mxfp4", {"tokens": TOKENS}),
+    ("qwen3", ["nvfp4", "mxfp8"], {"tokens": TOKENS, "bits": 6, "activations": True}),
+    ("qwen3_moe", ["mxfp4", "mxfp6_e2m3"], {"tokens": TOKENS, "bits": 5.5}),
 ]
 REFUSED = [
     ("qwen3", "nvfp4", {"exclude": "k_proj"}),
@@ -72,7 +80,8 @@ def results(root):
             if name in tiny.REPUBLISHED:
                 tiny.as_published(source)
         if i < len(ACCEPTED):
-            assert checkpoint.convert(source, out, format, target="vllm", **options).portable
+            convert = ptq.convert if "tokens" in options else checkpoint.convert
+            assert convert(source, out, format, target="vllm", **options).portable
         else:
             with mock.patch("mxjax.checkpoint.planning.refuse"):
                 checkpoint.convert(source, out, format, target="vllm", **options)
