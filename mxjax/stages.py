@@ -18,6 +18,7 @@ Examples:
 from mxjax._src.quantize.gradients import GRADIENTS, LearnedStep, SmoothStep
 from mxjax._src.quantize.roundings import ROUNDINGS
 from mxjax._src.quantize.rules import SCALE_RULES
+from mxjax._src.quantize.rules.like import Like
 from mxjax._src.quantize.rules.ms_eden import MsEden
 
-__all__ = ["GRADIENTS", "ROUNDINGS", "SCALE_RULES", "LearnedStep", "MsEden", "SmoothStep"]
+__all__ = ["GRADIENTS", "ROUNDINGS", "SCALE_RULES", "LearnedStep", "Like", "MsEden", "SmoothStep"]

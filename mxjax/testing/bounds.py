@@ -117,50 +117,85 @@ def _step_cuts(unit: Model) -> list[_Cut]:
     ]
 
 
+class _Sums(NamedTuple):
+    """What is known of each output's sum, in any order.
+
+    Attributes:
+        total: The sum of the magnitudes of `c` and of the products.
+        reach: No partial sum, and no product, is larger.
+        grain: A power of two of which `c` and all products are multiples.
+        error: What may have been lost so far. It is infinite where a sum may overflow.
+    """
+
+    total: np.ndarray
+    reach: np.ndarray
+    grain: np.ndarray
+    error: np.ndarray
+
+
 def _error(problem: Problem) -> np.ndarray:
     """The bound on the accumulator."""
     a, b, c, route = problem.a, problem.b, abs(problem.c), problem.route
     length = a.elements.shape[-1]
     left, right = (_nominal(side) if route else abs(side.values) for side in (a, b))
-    tops = left.max(-1, initial=0), right.max(-1, initial=0)
-    total, largest = left @ right.mT + c, _outer(*tops)
+    total, largest = left @ right.mT + c, _outer(left.max(-1, initial=0), right.max(-1, initial=0))
     reach = np.maximum((total + abs(problem.sum)) / 2, np.minimum(largest, total))
     grains = (_lowest_bit(side.values).min(-1, initial=np.inf) for side in (a, b))
     grain = np.minimum(_outer(*grains), _lowest_bit(c))
-    error = _FLOAT64.loss_beside(total, grain) * length * total
+    # The true sum is itself computed, in float64.
+    sums = _Sums(total, reach, grain, _FLOAT64.loss_beside(total, grain) * length * total)
+    if route is not None:
+        steps = -(-length // route.unit.products_per_step)
+        additions = max(steps, route.split_k) + 1
+        return _joined(_on_unit(sums, largest, problem, steps, additions), problem, additions)
+    if problem.ideal:
+        return _joined(sums, problem, 1)
+    return _joined(_on_backend(sums, left, right), problem, length + 1)
 
-    if route is None:
-        adds, limit = 1 if problem.ideal else length + 1, HUGE
-        overflows = (tops[0][..., None] > HUGE) | (tops[1][..., None, :] > HUGE)
-        if not problem.ideal:  # A backend may flush operands, products and sums.
-            lost = [np.where(x < TINY, x, 0).sum(-1) for x in (left, right)]
-            error += _outer(lost[0], tops[1]) + _outer(tops[0], lost[1])
-            error += (grain < TINY) * 2 * adds * TINY
-    else:
-        unit, step = route.unit, route.unit.products_per_step
-        steps, cuts = -(-length // step), _step_cuts(unit)
-        adds, limit = max(steps, route.split_k) + 1, float(unit.result.max)
-        if unit.group_bits is not None:
-            group = _Cut(unit.group_bits, unit.group_rounding, unit.products_per_group)
-            error += group.loss_beside(largest, grain) * total
-        # Cuts towards zero cannot enlarge a sum. The others can, step upon step.
-        rate = sum(cut.loss for cut in cuts if cut.rounding != "toward_zero")
-        reach, total = ((x + error) * np.exp(rate * (steps + 1)) for x in (reach, total))
-        least, most = _late_scales(problem)
-        floor = 2.0 ** max(unit.result.minexp, unit.min_exponent or -126) * most
-        # The sum, over all steps, of the size that each aligns to. A piece may end in a short step.
-        chain = np.inf if route.promote_every is None else route.promote_every // step
-        sizes = np.fmin(steps * reach, chain * total) + total + c + (steps + adds) * floor
-        error += sum(cut.loss_beside(np.maximum(reach, floor), grain) for cut in cuts) * sizes
-        overflows = (reach >= limit * least) | (least < TINY) | (most > HUGE)
 
-    # Scales other than powers of two are rounded, and so is what they multiply, piece by piece.
-    inexact = np.frexp(problem.alpha)[0] != 0.5
-    reach, grain = reach * np.exp(adds * _FLOAT32.loss), np.where(inexact & (total > 0), 0, grain)
+def _on_backend(sums: _Sums, left: np.ndarray, right: np.ndarray) -> _Sums:
+    """Its operands are float32, and it may flush them, their products and the sums."""
+    tops = [x.max(-1, initial=0) for x in (left, right)]
+    flushed = [np.where(x < TINY, x, 0).sum(-1) for x in (left, right)]
+    lost = _outer(flushed[0], tops[1]) + _outer(tops[0], flushed[1])
+    lost += (sums.grain < TINY) * 2 * (left.shape[-1] + 1) * TINY
+    overflows = ~_outer(tops[0] <= HUGE, tops[1] <= HUGE)
+    return sums._replace(error=np.where(overflows, np.inf, sums.error + lost))
+
+
+def _on_unit(sums: _Sums, largest: np.ndarray, problem: Problem, steps: int, pieces: int) -> _Sums:
+    """After the unit's own cuts, for products of at most `largest`."""
+    route = problem.route
+    assert route is not None
+    unit, (total, reach, grain, error) = route.unit, sums
+    if unit.group_bits is not None:
+        group = _Cut(unit.group_bits, unit.group_rounding, unit.products_per_group)
+        error = error + group.loss_beside(largest, grain) * total
+    # Cuts towards zero cannot enlarge a sum. The others can, step upon step.
+    cuts = _step_cuts(unit)
+    rate = sum(cut.loss for cut in cuts if cut.rounding != "toward_zero")
+    reach, total = ((x + error) * np.exp(rate * (steps + 1)) for x in (reach, total))
+    least, most = _late_scales(problem)
+    floor = 2.0 ** max(unit.result.minexp, unit.min_exponent or -126) * most
+    # The sum, over all steps, of the size that each aligns to. A piece may end in a short step.
+    chain = np.inf if route.promote_every is None else route.promote_every // unit.products_per_step
+    sizes = (
+        np.fmin(steps * reach, chain * total) + total + abs(problem.c) + (steps + pieces) * floor
+    )
+    error = error + sum(cut.loss_beside(np.maximum(reach, floor), grain) for cut in cuts) * sizes
+    overflows = (reach >= float(unit.result.max) * least) | (least < TINY) | (most > HUGE)
+    return _Sums(total, reach, grain, np.where(overflows, np.inf, error))
+
+
+def _joined(sums: _Sums, problem: Problem, additions: int) -> np.ndarray:
+    """The error after float32 has multiplied partial sums by their scales, and added them."""
+    inexact = np.frexp(problem.alpha)[0] != 0.5  # A tensor scale may multiply each piece.
+    multiplications = 3 * inexact + 3 * (problem.route is None or any(problem.route.late))
+    reach = sums.reach * np.exp(additions * _FLOAT32.loss)
+    grain = np.where(inexact & (sums.total > 0), 0, sums.grain)
     loss = _FLOAT32.loss_beside(np.maximum(reach, TINY), grain)
-    scaled = route is None or any(route.late)
-    error += loss * (adds * (reach + TINY) + (3 * scaled + 3 * inexact) * total)
-    return np.where(overflows | (reach >= HUGE), np.inf, error)
+    error = sums.error + loss * (additions * (reach + TINY) + multiplications * sums.total)
+    return np.where(reach >= HUGE, np.inf, error)
 
 
 def _nominal(side: Side) -> np.ndarray:

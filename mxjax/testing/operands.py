@@ -63,10 +63,10 @@ def certain_operands(
         ValueError: If the device does not multiply these formats, or they cannot be made certain.
 
     Examples:
-        >>> from mxjax import scaled_matmul
+        >>> from mxjax import testing
         >>> a, b = certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
-        >>> bool((scaled_matmul(a, b) == scaled_matmul(a, b, hardware="gfx950")).all())
-        True
+        >>> print(a, testing.bound(a, b, hardware="gfx950").max())
+        MXArray(mxfp4[32,128], axis=-1, 2176 bytes) 0.0
     """
     formats = as_format(a_format), as_format(b_format or a_format)
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in (m, k, n)):

@@ -38,7 +38,7 @@ FORMATS = {
 }
 CASES = [f"{library}, {format}" for library, formats in FORMATS.items() for format in formats]
 CASES += [f"torchao, {f}, {rule}" for f in ("mxfp4", "mxfp8") for rule in ("ceil", "even", "rceil")]
-QUICK = ["torchao, nvfp4", "transformer-engine, nvfp4", "modelopt, mxfp4", "deepgemm, fp8"]
+QUICK = ["transformer-engine, nvfp4", "modelopt, mxfp4"]
 
 # Of each library's own output for `patterns`, so that a machine without it can check too.
 DIGESTS = json.loads(Path(__file__).with_name("libraries.json").read_text())
@@ -108,6 +108,7 @@ def test_a_given_global_scale_keeps_its_last_bit():
         assert_same_bits(found, libraries.vllm(x, found.format, e))
 
 
+@pytest.mark.exhaustive
 def test_a_librarys_faults_are_kept():
     zeros = np.zeros((256, 256), BF16)
     assert np.isnan(mx.quantize(zeros, like("torchao", "nvfp4")).scale_values).all()

@@ -79,11 +79,11 @@ def amd_offset(r, c, columns):
     ("shuffle", "offset", "shape"),
     [
         ("torchao", nvidia_offset, (2048,)),
-        ("vllm", nvidia_offset, (256, 8)),
-        ("triton", nvidia_offset, (1, 2, 2, 2, 256)),
+        quick_if(False, "vllm", nvidia_offset, (256, 8)),
+        quick_if(False, "triton", nvidia_offset, (1, 2, 2, 2, 256)),
         ("aiter", amd_offset, (5, 256)),
-        ("aiter_asm", amd_offset, (256, 8)),
-        (shuffles.gfx950_scale_16x16, amd_offset, (160, 8)),
+        quick_if(False, "aiter_asm", amd_offset, (256, 8)),
+        quick_if(False, shuffles.gfx950_scale_16x16, amd_offset, (160, 8)),
     ],
 )
 def test_shuffled_scales_have_each_librarys_shape(shuffle, offset, shape):
@@ -107,7 +107,7 @@ def test_unshuffling_never_guesses_the_shape():
         order.unshuffle(folded, (32, 8))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", ["nvfp4", quick_if(False, "mxfp4")])
 def test_padded_scales_change_no_value(format):
     q = mx.quantize(normal(4, 64), format)
     scales = shuffles.blocked_128x4.pad(q.to_packed().scales)
@@ -141,6 +141,7 @@ def test_bytes_that_do_not_fit(arguments, options, message):
         mx.MXArray.from_packed(*arguments, **options)
 
 
+@pytest.mark.exhaustive
 def test_torchao_and_mxjax_read_each_others_nvfp4(torch):
     from torchao.prototype.mx_formats import nvfp4_tensor, utils
 
@@ -160,6 +161,7 @@ def test_torchao_and_mxjax_read_each_others_nvfp4(torch):
         mx.quantize(theirs, "mxfp4")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "format", ["mxfp8", "fp8_e5m2", "bfloat16", mx.Format("e4m3", 128, "float32")]
 )
@@ -170,6 +172,7 @@ def test_typed_tensors_come_back(torch, format):
     assert_same_bits(mx.MXArray.from_packed(data, scales, format, -1, tensor_scale), q)
 
 
+@pytest.mark.exhaustive
 def test_tensor_functions_take_pytorch_tensors(torch):
     x, c = normal(4, 64).astype(ml_dtypes.bfloat16), normal(4, 4).astype(ml_dtypes.bfloat16)
     recipe = mx.Recipe(mx.Matmul("mxfp4", "mxfp4"))

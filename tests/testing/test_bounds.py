@@ -143,18 +143,16 @@ def test_the_worst_order_comes_near_the_bound():
     assert 0.75 < error / testing.bound(a, b.mT, hardware="hopper").item() <= 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("hardware", "a", "b", "k"),
     [
-        quick_if(case[1] == "mxfp8", *case)
-        for case in [
-            ("gfx950", "mxfp8", "mxfp4", K),
-            ("blackwell", "nvfp4", "nvfp4", 4096),
-            ("hopper", "fp8_e4m3", "fp8_e5m2", 4096),
-            (PROMOTED, DEEPSEEK, dataclasses.replace(DEEPSEEK, block=(128, 128)), K),
-            ("ada_f16", "float16", "float16", K),
-            ("gfx942", "bfloat16", "mxfp6_e3m2", 100),
-        ]
+        ("gfx950", "mxfp8", "mxfp4", K),
+        ("blackwell", "nvfp4", "nvfp4", 4096),
+        ("hopper", "fp8_e4m3", "fp8_e5m2", 4096),
+        (PROMOTED, DEEPSEEK, dataclasses.replace(DEEPSEEK, block=(128, 128)), K),
+        ("ada_f16", "float16", "float16", K),
+        ("gfx942", "bfloat16", "mxfp6_e3m2", 100),
     ],
     ids=str,
 )
@@ -165,6 +163,7 @@ def test_certain_operands_give_the_true_product(hardware, a, b, k):
     assert_same_bits(mx.scaled_matmul(a, b, hardware=hardware), true.astype(np.float32))
 
 
+@pytest.mark.exhaustive
 def test_certain_operands_vary():
     a, b = testing.certain_operands(M, K, N, "mxfp8", "mxfp4", hardware="gfx950")
     assert len(np.unique(b.codes)) == 15 and {1, 9} < set(np.unique(a.codes))

@@ -59,7 +59,9 @@ AMD = shuffles.gfx950_scale_16x16
         ),
         ("scales off by one in b", {}, {"scales": lambda x: np.roll(x, 1)}),
         ("missing scales in b", {}, {"scales": lambda x: np.full_like(x, 127)}),
-        ("flushed subnormals in a", {"data": lambda x: np.where(x & 0x78, x, 0)}, {}),
+        quick_if(
+            False, "flushed subnormals in a", {"data": lambda x: np.where(x & 0x78, x, 0)}, {}
+        ),
         ("unknown", {"data": lambda x: x ^ 1}, {}),
     ],
 )
@@ -150,7 +152,7 @@ X[0, 0] = 4.75  # This tensor scale makes many ties.
         ("mxfp4", {"data": nibbles}, "swapped nibbles"),
         ("mxfp4", {"scales": AMD.shuffle}, "shuffled scales"),
         ("mxfp4", {"data": lambda x: np.where(x & 15 == 8, x & 0xF0, x)}, "the sign of zero"),
-        ("nvfp4", {"tensor_scale": np.reciprocal}, "an inverted tensor scale"),
+        quick_if(False, "nvfp4", {"tensor_scale": np.reciprocal}, "an inverted tensor scale"),
         quick_if(False, "mxfp4", {"data": lambda x: x ^ 2}, "unknown"),
     ],
 )

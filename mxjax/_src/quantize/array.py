@@ -19,7 +19,7 @@ from mxjax._src.formats.scales import Scales, storage
 from mxjax._src.quantize import packed
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
 from mxjax._src.quantize.packed import Packed
-from mxjax._src.quantize.shuffles import as_shuffle
+from mxjax._src.quantize.shuffles import shuffled, unshuffled
 from mxjax._src.quantize.slicing import sliced
 from mxjax._src.quantize.tiling import Tiling
 from mxjax._src.quantize.torch_tensors import from_torch, to_torch
@@ -158,7 +158,7 @@ class MXArray:
         if scales is not None:
             codes = jnp.asarray(packed.untyped("scales", scales, format.scale or E8M0))
         if shuffle is not None:
-            codes = _unshuffled(codes, shuffle, blocks)
+            codes = unshuffled(codes, shuffle, blocks)
         if tensor_scale is not None and np.size(tensor_scale := from_torch(tensor_scale)) == 1:
             tensor_scale = np.reshape(tensor_scale, ())
         array = cls(stored, codes, checked_tensor_scale(tensor_scale, blocks), format, axis, length)
@@ -171,17 +171,21 @@ class MXArray:
         Args:
             shuffle: As for `from_packed`. The scales get that library's shape, padded with zeros.
             torch: Whether to give PyTorch tensors, with FP4 as `float4_e2m1fn_x2`, and not JAX's.
+
+        Examples:
+            >>> q = MXArray.from_codes(np.zeros((64, 256), int), np.full((64, 8), 127), "mxfp4")
+            >>> print(*(part.shape for part in q.to_packed("aiter")[:2]))
+            (64, 128) (2, 256)
         """
         self.check()
         element, scales = self.format.element, self.scales
         if element.bits < 8:
-            data = packed.to_bytes(
-                self.data, self.axis, packed.byte_count(self.length, element.bits)
-            )
+            count = packed.byte_count(self.length, element.bits)
+            data = packed.to_bytes(self.data, self.axis, count)
         else:
             data = self.codes
         if shuffle is not None:
-            scales = as_shuffle(shuffle).store(jnp.moveaxis(_needed(scales), self.axis, -1))
+            scales = shuffled(scales, shuffle, self.axis)
         parts = Packed(
             packed.typed(data, element),
             None if scales is None else packed.typed(scales, self.format.scale or E8M0),
@@ -330,19 +334,6 @@ def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Arra
 @functools.partial(jax.jit, static_argnums=1)
 def _scale_values(codes: Array, format: Format) -> Array:
     return Scales(format, codes.astype(jnp.int32)).block_value()
-
-
-def _needed(scales: Any) -> Array:
-    if scales is None:
-        raise ValueError("There are no block scales to shuffle. Leave shuffle out.")
-    return scales
-
-
-def _unshuffled(stored: Any, shuffle: Tiling | str, blocks: Blocks) -> Array:
-    """Kernels shuffle a matrix that has a row of blocks for each vector along the blocked axis."""
-    shape = list(blocks.scales_shape)
-    shape.append(shape.pop(blocks.axis))
-    return jnp.moveaxis(as_shuffle(shuffle).load(_needed(stored), tuple(shape)), -1, blocks.axis)
 
 
 def _scale_codes(scales: Any, scale: Element) -> Array:

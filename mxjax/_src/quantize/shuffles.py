@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.choices import check_choice
+from mxjax._src.quantize.blocks import Blocks
 from mxjax._src.quantize.tiling import Tiling, tiles
 
 
@@ -73,9 +75,29 @@ SHUFFLES = {
 }
 
 
-def as_shuffle(shuffle: Tiling | str) -> Shuffle:
-    """Looks a library up by name. A plain order keeps the shape of the padded matrix."""
+def shuffled(scales: Array | None, shuffle: Tiling | str, axis: int) -> Array:
+    """The scales of a tensor that is blocked along `axis`, as a library stores them.
+
+    What kernels shuffle has a row of blocks for each vector along that axis.
+    """
+    return _looked_up(shuffle).store(jnp.moveaxis(_needed(scales), axis, -1))
+
+
+def unshuffled(stored: Array | None, shuffle: Tiling | str, blocks: Blocks) -> Array:
+    """Undoes `shuffled`."""
+    shape = list(blocks.scales_shape)
+    shape.append(shape.pop(blocks.axis))
+    return jnp.moveaxis(_looked_up(shuffle).load(_needed(stored), tuple(shape)), -1, blocks.axis)
+
+
+def _looked_up(shuffle: Tiling | str) -> Shuffle:
     if isinstance(shuffle, Tiling):
         return Shuffle(shuffle)
     check_choice("shuffle", shuffle, SHUFFLES)
     return SHUFFLES[shuffle]
+
+
+def _needed(scales: Array | None) -> Array:
+    if scales is None:
+        raise ValueError("There are no block scales to shuffle. Leave shuffle out.")
+    return scales

@@ -27,7 +27,9 @@ class Like(ScaleRule):
     overshoot = None
 
     def __repr__(self) -> str:
-        return f"Like({', '.join(repr(x) for x in dataclasses.astuple(self) if x is not None)})"
+        options = {"rule": self.rule, "global_scale": self.global_scale}
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        return f"Like({self.library!r}{given})"
 
     def row(self, format: Format) -> Row:
         """The library's row for a format. If it has none, the error lists those that it has."""
