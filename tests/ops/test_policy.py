@@ -193,7 +193,7 @@ import sys, jax
 before = dict(jax.config.values)
 import mxjax
 assert before == {name: jax.config.values[name] for name in before}
-assert not {"flax", "matplotlib", "rich"} & set(sys.modules)
+assert not {"flax", "matplotlib", "rich", "torch"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
 """
     subprocess.run([sys.executable, "-c", script], check=True)
