@@ -60,6 +60,7 @@ def evaluate(
 ) -> None:
     """Score a language model on a text: as it is, and in each combination of the given options."""
     from mxjax import models  # Flax is slow to import, and most commands do without it.
+    from mxjax.models.loading import fetch
     from mxjax.models.text import read_text, tokenizer_of, windows_of
 
     with reporting_errors(), warnings.catch_warnings(record=True) as caught:
@@ -69,7 +70,7 @@ def evaluate(
             fail("--exclude applies to --weights, --activations or --hardware. Give one of them.")
         cut = functools.partial(windows_of, read_text(text), str(text), windows, length)
         tokens = cut(tokenizer_of(source, revision))
-        runs = []
+        folder, runs = fetch(source, revision), []
         if reference is None:
             changes = [{}, *filter(None, changes)]
         elif np.array_equal(tokens, cut(tokenizer_of(reference))):
@@ -78,7 +79,7 @@ def evaluate(
             fail(f"{reference!r} cuts the text into other tokens. Compare with MODEL's original.")
         for change in changes:
             kept = (change and exclude) or ()
-            runs.append((source, models.stream(source, **change, exclude=kept, revision=revision)))
+            runs.append((source, models.stream(folder, **change, exclude=kept)))
         if length > (context := runs[-1][1].architecture.context or length):
             warnings.warn(f"The model was made for windows of {context:,} at most.", stacklevel=1)
         rows = _rows(runs, tokens)
@@ -112,8 +113,7 @@ def _rows(runs: list[tuple[str, Any]], tokens: np.ndarray) -> list[Row]:
 
     for _, model in runs:  # Whatever is wrong with a later one shows before the work begins.
         scoring.check_comparable(model, runs[0][1])
-        scoring.checked_tokens(tokens, model.architecture)
-        model.layers[0]
+        scoring.rehearse(model, tokens)
     rows, base, count = list[Row](), None, len(runs)
     while runs:
         name, model = runs.pop(0)

@@ -194,4 +194,7 @@ class Layer(nnx.Module):
         return gate * jax.nn.sigmoid(slope * gate) * (up + 1)
 
 
-run = compiled(Layer.__call__)
+@compiled
+def run(layer: Layer, x: Array) -> Array:
+    """`layer(x)`, compiled once for all layers of a kind."""
+    return layer(x)

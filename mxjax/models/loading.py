@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -19,12 +20,14 @@ from mxjax import nnx as mxnn
 from mxjax._src.files import PathLike
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize
-from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
 from mxjax._src.sources import read_json
 from mxjax._src.training.patterns import Patterns, assign
 from mxjax._src.training.recipe import Recipe
 from mxjax._src.training.recipes import qat
 from mxjax._src.units.devices import HardwareLike
+from mxjax.checkpoint.converting import best_quantizer
+from mxjax.checkpoint.reading import locate
 from mxjax.models.architecture import Architecture
 from mxjax.models.decoder import Decoder
 from mxjax.models.layer import Layer, groups_of, run
@@ -54,8 +57,9 @@ def load(
 
     Args:
         source: A model's folder, or `owner/name` on the Hugging Face Hub.
-        weights: A format or `Quantizer` for the layers' linear weights, as in `recipes.qat`. The
-            embedding, the output layer and the routers are left alone.
+        weights: A format or `Quantizer` in which to pack the layers' linear weights. A format
+            gets the scale rule that `checkpoint.convert` gives it. The embedding, the output layer
+            and the routers are left alone.
         activations: One for those layers' inputs, in place of the checkpoint's; or `False` for
             none. A format gets the scale rule that servers use.
         hardware: The device whose matrix unit adds the products.
@@ -66,9 +70,8 @@ def load(
     Raises:
         ValueError: For a family, a setting or a tensor that mxjax cannot run, which it names.
     """
-    streamed = Streamed(
-        source, _Change.of(weights, activations, hardware, exclude), dtype, revision
-    )
+    change = _Change.of(weights, activations, hardware, exclude)
+    streamed = Streamed(source, change, dtype, revision)
     model = streamed.ends
     model.architecture, model.layers = streamed.architecture, nnx.List(streamed.layers)
     return model
@@ -99,7 +102,7 @@ class _Change:
 
     @classmethod
     def of(cls, weights: Any, activations: Any, hardware: Any, exclude: Patterns) -> "_Change":
-        weights = None if weights is None else as_quantizer(weights)
+        weights = None if weights is None else best_quantizer(weights)
         activations = activations if activations in (None, False) else as_served(activations)
         if any(side and side.stochastic for side in (weights, activations)):
             raise ValueError(
@@ -119,24 +122,21 @@ class Streamed:
     Attributes:
         architecture: The model's.
         checkpoint: Its tensors.
+        dtype: That of its activations.
     """
 
     def __init__(
         self, source: PathLike, change: _Change, dtype: DTypeLike, revision: str | None
     ) -> None:
         if not jnp.issubdtype(dtype, jnp.floating):
-            raise ValueError(
-                f"dtype must be a float, such as jnp.bfloat16; got {jnp.dtype(dtype)}."
-            )
-        # The configuration alone may refuse a model, before its weights are downloaded.
-        folder = checkpoint.reading.locate(source, revision=revision, weights=False)
-        self.architecture = _architecture(folder)
-        self.checkpoint = checkpoint.load(source, revision=revision)
+            raise ValueError(f"dtype must be a type of floats; got {jnp.dtype(dtype)}.")
+        self.checkpoint = checkpoint.load(fetch(source, revision))
+        self.architecture = Architecture.of(self.checkpoint.config)
         self._tensors = Tensors(self.checkpoint, self.architecture)
         if self.architecture.tied and self._has_own_head():
             self.architecture = dataclasses.replace(self.architecture, tied=False)
         self._server = Server(self.checkpoint, self.architecture.family)
-        self._change, self._dtype = change, jnp.dtype(dtype)
+        self._change, self.dtype = change, jnp.dtype(dtype)
         self._mesh = jax.sharding.get_mesh()
         self._check()
 
@@ -146,8 +146,8 @@ class Streamed:
         names = [f"{roots[root]}.weight" for root in ("embed_tokens", "lm_head")]
         if any(name not in self.checkpoint for name in names):
             return False
-        packed = self.checkpoint.quantised.intersection(names)
-        return bool(packed) or not np.array_equal(*(self.checkpoint[name] for name in names))  # type: ignore[arg-type]
+        embedding, head = (jax.tree.leaves(self.checkpoint[name]) for name in names)
+        return not all(map(np.array_equal, embedding, head))
 
     def _check(self) -> None:
         a, change = self.architecture, self._change
@@ -159,9 +159,8 @@ class Streamed:
         self._tensors.check(shapes)
         if change.weights and (name := min(self.checkpoint.quantised, default=None)):
             raise ValueError(f"{name!r} is quantised already. Quantise the original model.")
-        paths = [
-            f"layers.{i}.{p}" for i in range(a.depth) for g in groups_of(a, i) for p in g.paths
-        ]
+        groups = ((i, group) for i in range(a.depth) for group in groups_of(a, i))
+        paths = [f"layers.{i}.{path}" for i, group in groups for path in group.paths]
         chosen = assign(Recipe(), change.exclude, paths, list(shapes))
         self._changed = {path for path in paths if chosen[path]}
         if self._server.quantises_cache:
@@ -210,11 +209,9 @@ class Streamed:
     def _outline(self, index: int | None) -> Any:
         """A layer, or the model without layers, whose variables have no values yet."""
         a = self.architecture
-        if index is not None:  # The first of its kind stands for all.
-            index = list(zip(a.windows, a.routed, strict=True)).index(
-                (a.windows[index], a.routed[index])
-            )
-        return nnx.clone(_outline(a, index, self._dtype, self._mesh))
+        kinds = list(zip(a.windows, a.routed, strict=True))
+        index = None if index is None else kinds.index(kinds[index])  # The first stands for all.
+        return nnx.clone(_outline(a, index, self.dtype, self._mesh))
 
     def _filled(self, module: Any, prefix: str) -> Any:
         tensors = self._tensors.read([prefix + name for name in _shapes(module)])
@@ -229,6 +226,8 @@ class Streamed:
             # Packed weights have their tensor scales already.
             mxnn.convert(module, recipes, share_scales=bool(self._change.weights))
         mxnn.load_weights(module, tensors, prefix)
+        if recipes and self._change.weights:
+            mxnn.freeze(module)
         for path, (_, scale) in plans.items():
             if scale is not None and (hook := hook_of(linears[path])):
                 hook.input_scale = InputScale(jnp.full(stack_shape(linears[path]), scale))
@@ -261,11 +260,14 @@ class _Lazy(Sequence[Layer]):
         return list(map(self._read, chosen)) if isinstance(chosen, range) else self._read(chosen)
 
 
-def _architecture(path: Any) -> Architecture:
+def fetch(source: PathLike, revision: str | None = None) -> Path:
+    """A model's folder. Its configuration may refuse it before any weights are downloaded."""
+    path = locate(source, revision=revision, weights=False)
     file = (path if path.is_dir() else path.parent) / "config.json"
     if not (config := read_json(file)):
         raise ValueError(f"There is no {str(file)!r}. Give a model's folder, with its config.json.")
-    return Architecture.of(config)
+    Architecture.of(config)
+    return locate(source, revision=revision)
 
 
 @functools.lru_cache(maxsize=16)
@@ -284,8 +286,8 @@ def _outline(architecture: Architecture, index: int | None, dtype: Any, mesh: Me
 
 def _shapes(outline: Any) -> dict[str, tuple[int, ...]]:
     """Those of a module's variables, as `mxjax.nnx.weights` would give them."""
-    return {
-        place.name: (*shape[:-2], *shape[:-3:-1]) if place.transposed else shape
-        for place, *_ in places(outline, "")
-        for shape in [place.variable.shape]
-    }
+    shapes = {}
+    for place, *_ in places(outline, ""):
+        shape = place.variable.shape
+        shapes[place.name] = (*shape[:-2], shape[-1], shape[-2]) if place.transposed else shape
+    return shapes

@@ -96,6 +96,13 @@ def check_comparable(model: Model, reference: Model) -> None:
         )
 
 
+def rehearse(model: Streamed, tokens: np.ndarray) -> None:
+    """Raises what the first layer would on these tokens, without running it."""
+    checked_tokens(tokens, model.architecture)
+    layer, shape = model.layers[0], (1, 1, model.architecture.width)
+    jax.eval_shape(lambda x: run(layer, x), jax.ShapeDtypeStruct(shape, model.dtype))
+
+
 class Pass(NamedTuple):
     """Windows of `tokens`, and the `residual` that all but their last leave after every layer."""
 

@@ -1,8 +1,8 @@
 """From a text file to windows of a model's tokens."""
 
-import codecs
+import io
+import json
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,6 @@ from mxjax._src.files import PathLike
 
 TOKENIZER = "tokenizer.json"
 _MARGIN = 1024  # Tokens.
-# The mark of UTF-32 starts with that of UTF-16, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: PathLike) -> str:
@@ -27,14 +20,10 @@ def read_text(path: PathLike) -> str:
     path = Path(os.path.expanduser(path))
     with sources.reading(path):
         data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.")
-    return re.sub("\r\n?", "\n", text)
+        raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def tokenizer_of(source: PathLike, revision: str | None = None) -> Tokenizer:
@@ -64,8 +53,7 @@ def read_tokens(
 
     Args:
         source: A model's folder, or its name on the Hub. It must have a `tokenizer.json`.
-        text: A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Such a mark and the
-            kind of line ending make no difference.
+        text: A file in UTF-8 or UTF-16. A byte-order mark and the line endings make no difference.
         windows: How many to take, from the start.
         length: The number of tokens in each.
         revision: A branch, tag or commit of a model on the Hub.

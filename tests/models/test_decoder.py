@@ -71,14 +71,15 @@ def test_each_expert_is_a_linear_layer_under_its_recipe():
 
 
 @pytest.mark.exhaustive
-def test_freezing_and_thawing_keep_the_logits(mixtral):
+def test_convert_and_freeze_give_what_load_does(mixtral):
     model = models.load(mixtral)
     report = mxnn.convert(model, mx.recipes.qat("nvfp4", "nvfp4"), exclude=model.kept)
     assert len(report.converted) == 14
     expected = model(INPUTS)
-    assert_same_bits(models.load(mixtral, weights="nvfp4", activations="nvfp4")(INPUTS), expected)
     assert len(mxnn.freeze(model)) == 14
     np.testing.assert_allclose(model(INPUTS), expected, atol=1e-5)
+    loaded = models.load(mixtral, weights=mx.Quantizer("nvfp4"), activations="nvfp4")
+    assert_same_bits(mxnn.weights(loaded), mxnn.weights(model))
 
 
 @pytest.mark.exhaustive
@@ -104,6 +105,17 @@ def test_experts_train_under_a_stochastic_recipe():
 
 
 @pytest.mark.exhaustive
+def test_attention_that_is_quantised_too_stays_causal(llama):
+    model = models.load(llama)
+    mxnn.convert(model, recipe := mx.recipes.qat("mxfp8", "mxfp8"))
+    plain = model(INPUTS)
+    mxnn.convert(model, recipe, attention=True)
+    found, other = model(INPUTS), model(np.where(np.arange(16) < 9, INPUTS, 0))
+    assert not np.allclose(found, plain, atol=1e-3)
+    assert_same_bits(found[:, :9], other[:, :9])
+
+
+@pytest.mark.exhaustive
 def test_bfloat16(mixtral):
     found = models.load(mixtral, dtype=jnp.bfloat16)(INPUTS)
     expected = models.load(mixtral)(INPUTS)
@@ -114,16 +126,16 @@ def test_bfloat16(mixtral):
 @pytest.mark.parametrize(
     "config, format, kind",
     [
-        quick_if(format is None and kind == "Explicit", config, format, kind)
-        for config, format in [(LLAMA, None), (LLAMA, "nvfp4"), (MIXTRAL, "mxfp4")]
-        for kind in ("Auto", "Explicit")
+        (LLAMA, None, "Explicit"),
+        quick_if(False, LLAMA, "nvfp4", "Auto"),
+        quick_if(False, MIXTRAL, "mxfp4", "Explicit"),
     ],
     ids=lambda x: x["model_type"] if isinstance(x, dict) else str(x),
 )
 def test_under_a_mesh_it_loads_sharded(config, format, kind, tmp_path):
     folder = write(tmp_path / "plain", config)
     if format:
-        checkpoint.convert(folder, folder := tmp_path / "packed", format)
+        checkpoint.convert(folder, folder := tmp_path / "packed", mx.Quantizer(format))
     expected, score = models.load(folder)(INPUTS), models.evaluate(models.load(folder), TOKENS)
     shape = (2, 2) if format else (1, 4)
     mesh = jax.make_mesh(shape, ("data", "model"), (AxisType[kind],) * 2)

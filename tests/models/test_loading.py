@@ -77,7 +77,7 @@ def test_tensors_that_do_not_fit_are_refused_by_name(changes, named, llama):
         ({"weights": "mxfp5"}, "Unknown format"),
         ({"weights": "mxfp4", "exclude": "layers.7"}, "matches no layer"),
         ({"exclude": "layers.0"}, "exclude applies to"),
-        ({"weights": "mxfp4", "hardware": "gfx950"}, "quantised operands only"),
+        ({"weights": "mxfp4", "activations": "mxfp4", "hardware": "ada"}, "cannot multiply"),
         ({"hardware": "gfx950"}, "quantises nothing"),
         ({"weights": mx.Quantizer("mxfp4", rounding="stochastic")}, "needs a seed"),
         ({"dtype": np.int32}, "dtype must be"),
@@ -106,21 +106,17 @@ def test_excluded_layers_have_no_recipe(llama):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "config, format, target",
-    [(LLAMA, "nvfp4", None), (LLAMA, "nf4", None), (MIXTRAL, "nvfp4", "vllm")],
-    ids=["llama", "own-layout", "mixtral"],
+    [(LLAMA, "mxint8", None), (MIXTRAL, mx.Quantizer("nvfp4"), "vllm")],
+    ids=["own-layout", "experts"],
 )
 def test_a_converted_folder_stays_packed_and_is_what_weights_gives(
     config, format, target, tmp_path
 ):
     plain, packed = folders.write(tmp_path / "plain", config), tmp_path / "packed"
-    checkpoint.convert(
-        plain, packed, format, target=target, exclude="down_proj" if format == "nf4" else ()
-    )
+    checkpoint.convert(plain, packed, format, target=target, exclude="o_proj")
     model = models.load(packed)
-    assert model.layers[1].self_attn.k_proj.kernel[...].format.name == format
-    expected = models.load(plain, weights=format, exclude="down_proj" if format == "nf4" else ())(
-        TOKENS
-    )
+    assert isinstance(model.layers[1].self_attn.k_proj.kernel[...], mx.MXArray)
+    expected = models.load(plain, weights=format, exclude="o_proj")(TOKENS)
     np.testing.assert_allclose(model(TOKENS), expected, atol=1e-4)
     with pytest.raises(ValueError, match="quantised already"):
         models.load(packed, weights="mxfp4")

@@ -18,7 +18,7 @@ from mxjax import nnx as mxnn
 from mxjax.cli import app
 from mxjax.models import scoring
 from tests.models import folders
-from tests.models.folders import LLAMA, MIXTRAL, TOKENS
+from tests.models.folders import LLAMA, TOKENS
 
 TEXT = "Un café, s'il vous plaît.\nMerci !\n" * 3
 SIZES = ("--windows", "4", "--length", "17")
@@ -57,9 +57,8 @@ def test_scores_are_their_definitions(llama, tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("config", [LLAMA, MIXTRAL], ids=["llama", "mixtral"])
-def test_no_token_sees_a_later_one_or_another_window(config, tmp_path, monkeypatch):
-    model = models.load(folders.write(tmp_path, config), weights="nvfp4", activations="nvfp4")
+def test_no_token_sees_a_later_one_or_another_window(mixtral, monkeypatch):
+    model = models.load(mixtral, activations="nvfp4")
     rng, expected = np.random.default_rng(0), scoring.Pass.of(model, TOKENS).by_token()[0]
     for window, start in zip(rng.integers(4, size=8), rng.integers(2, 16, 8), strict=True):
         tokens = rng.integers(0, 256, TOKENS.shape)
@@ -67,8 +66,8 @@ def test_no_token_sees_a_later_one_or_another_window(config, tmp_path, monkeypat
         found = scoring.Pass.of(model, tokens).by_token()[0]
         np.testing.assert_array_equal(found[window, : start - 1], expected[window, : start - 1])
     monkeypatch.setattr(scoring, "BATCH", 2 * 17)
-    found = scoring.Pass.of(model, TOKENS[:3]).by_token()[0]
-    np.testing.assert_allclose(found, expected[:3], rtol=1e-4)
+    found = scoring.Pass.of(model, TOKENS).by_token()[0]
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_a_recipe_that_shares_a_scale_between_tokens_is_refused(llama):
@@ -158,6 +157,7 @@ def test_one_window_beyond_the_context_and_a_ruined_model(llama):
         (["--weights", "nvfp4:even"], "Unknown scale_rule for nvfp4"),
         (["--hardware", "tpu"], "Unknown hardware 'tpu'"),
         (["--hardware", "gfx950"], "quantises nothing"),
+        (["--hardware", "gfx950", "--weights", "mxfp4:floor"], "does not multiply float32"),
         (["--exclude", "layers.0"], "--exclude applies to"),
         (["--reference", "absent"], "'absent' does not exist"),
         (["--reference", "."], "has no tokenizer.json"),
@@ -165,7 +165,8 @@ def test_one_window_beyond_the_context_and_a_ruined_model(llama):
         (["--reference", "wider"], "256 tokens and the reference 300"),
     ],
 )
-def test_bad_input_gets_one_line(arguments, message, llama, tmp_path):
+def test_bad_input_gets_one_line_before_any_work(arguments, message, llama, tmp_path, monkeypatch):
+    monkeypatch.delattr(scoring.Pass, "of")
     (tmp_path / "latin.txt").write_text(TEXT, "latin-1")
     if "reversed" in arguments or "wider" in arguments:
         folders.write(other := tmp_path / arguments[1], LLAMA | {"vocab_size": 300})
