@@ -46,11 +46,11 @@ def pretrained(
     if quick and source is None:
         return fitting.small_llama(32, 2, 256, seed), lambda text: list(text.encode())
     with reporting_errors():
-        model, tokenizer = models.load(source or SMOLLM2), tokenizer_of(source or SMOLLM2)
+        model, encode = models.load(source or SMOLLM2), tokenizer_of(source or SMOLLM2)
     if hooked(model):  # The experiments choose their own formats.
         mxnn.thaw(model)
         mxnn.revert(model)
-    return model, lambda text: tokenizer.encode(text).ids
+    return model, encode
 
 
 def windows(tokens: Any, count: int, length: int) -> np.ndarray:

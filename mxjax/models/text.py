@@ -3,13 +3,17 @@
 import io
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from mxjax._src import sources
 from mxjax._src.files import PathLike
+
+Encode = Callable[[str], list[int]]
 
 TOKENIZER = "tokenizer.json"
 _MARGIN = 1024  # Tokens.
@@ -26,19 +30,23 @@ def read_text(path: PathLike) -> str:
         raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def tokenizer_of(source: PathLike, revision: str | None = None) -> Tokenizer:
-    """A model's tokenizer, set neither to pad nor to cut its result."""
+def tokenizer_of(source: PathLike, revision: str | None = None) -> Encode:
+    """A model's tokenizer, as a function that adds no token and cuts none off."""
     source = os.fspath(source)
     path = sources.locate(source, revision=revision, weights=False, names=[TOKENIZER])
     if not (file := (path if path.is_dir() else path.parent) / TOKENIZER).is_file():
         raise ValueError(f"{source!r} has no {TOKENIZER}. Copy it from the original model.")
     try:
-        tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{str(file)!r} is damaged ({error}). Download it again.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+        tokenizer: Any = Tokenizer.from_file(str(file))
+        if hasattr(tokenizer, "compile"):  # tokenizers 1. transformers still needs the older one.
+            tokenizer.padding = tokenizer.truncation = None
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+    except Exception as error:  # The older one raises nothing narrower.
+        raise ValueError(f"Cannot use {str(file)!r} ({error}). Download it again.") from error
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def read_tokens(
@@ -68,17 +76,14 @@ def read_tokens(
     return windows_of(prose, os.fspath(text), windows, length, tokenizer_of(source, revision))
 
 
-def windows_of(
-    prose: str, name: str, windows: int, length: int, tokenizer: Tokenizer
-) -> np.ndarray:
+def windows_of(prose: str, name: str, windows: int, length: int, encode: Encode) -> np.ndarray:
     """`read_tokens`, for the text that a file of this `name` holds."""
     if windows < 1 or length < 1:
         raise ValueError(f"windows and length must be positive; got {windows} and {length}.")
     needed = windows * length
     # Of a huge text the start will do, if its cut lies far beyond the last token that is needed.
     for part in (prose[: 32 * (needed + _MARGIN)], prose):
-        [encoded] = tokenizer.encode_batch_fast([part], add_special_tokens=False)
-        if (count := len(encoded)) >= needed + _MARGIN or len(part) == len(prose):
+        if (count := len(tokens := encode(part))) >= needed + _MARGIN or len(part) == len(prose):
             break
     if count < needed:
         fewer = f"--windows {count // length}" if count >= length else "a shorter --length"
@@ -86,4 +91,4 @@ def windows_of(
             f"{name!r} is too short: it has {count:,} tokens, and {windows:,} windows of "
             f"{length:,} need {needed:,}. Use a longer text, or {fewer}."
         )
-    return np.array(encoded.ids[:needed], np.int32).reshape(windows, length)
+    return np.array(tokens[:needed], np.int32).reshape(windows, length)

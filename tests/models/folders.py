@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from flax import nnx
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from mxjax import nnx as mxnn
 from mxjax.models import Decoder
@@ -34,14 +33,32 @@ def random_tensors(config, seed=0):
 
 
 def write_tokenizer(folder, reverse=False):
-    """One token for each byte. It adds a special token, pads and cuts, unless told not to."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.post_processor = processors.TemplateProcessing("! $A", special_tokens=[("!", 0)])
-    tokenizer.enable_truncation(8)
-    tokenizer.enable_padding(length=4096)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    """One token for each character. It adds a special token, pads and cuts, unless told not to.
+
+    This is plain JSON because the library's classes differ between its versions.
+    """
+    alphabet = sorted(map(chr, range(256)), reverse=reverse)
+    vocabulary = {letter: i for i, letter in enumerate(alphabet)}
+    single = [{"SpecialToken": {"id": "!", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    settings = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"!": {"id": "!", "ids": [33], "tokens": ["!"]}},
+        },
+        "truncation": {
+            "direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0,
+        },
+        "padding": {
+            "strategy": {"Fixed": 4096}, "direction": "Right", "pad_to_multiple_of": None,
+            "pad_id": 0, "pad_type_id": 0, "pad_token": "!",
+        },
+    }  # fmt: skip
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
 
 
 def write(folder, config=LLAMA, seed=0):

@@ -95,7 +95,7 @@ def test_tokens_that_do_not_suit(tokens, message, llama):
 def test_windows_are_consecutive_and_have_no_special_token(llama, text):
     text.write_text("abcdefg" * 9000)  # Longer than the part that is tokenised first.
     tokens = models.read_tokens(llama, text, windows=3, length=2)
-    assert tokens.dtype == np.int32 and (tokens - tokens[0, 0]).tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert tokens.dtype == np.int32 and tokens.tolist() == [[97, 98], [99, 100], [101, 102]]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -148,7 +148,7 @@ def test_one_window_beyond_the_context_and_a_ruined_model(llama):
     [
         (
             ["--windows", 7],
-            "it has 108 tokens, and 7 windows of 17 need 119. Use a longer text, or --windows 6",
+            "it has 102 tokens, and 7 windows of 17 need 119. Use a longer text, or --windows 6",
         ),
         (["--text", "absent.txt"], "Cannot read 'absent.txt'"),
         (["--text", "latin.txt"], "is not UTF-8 text"),

@@ -127,7 +127,7 @@ def test_what_a_configuration_leaves_out_has_the_default_of_transformers(kind):
 )
 def test_published_models(name):
     text, theirs = topics["assignment"], transformers.AutoTokenizer.from_pretrained(name)
-    tokens = tokenizer_of(name).encode(text, add_special_tokens=False).ids[:64]
+    tokens = tokenizer_of(name)(text)[:64]
     assert tokens == theirs.encode(text, add_special_tokens=False)[:64]
     expected = their_logits(name, np.array([tokens]), dtype=torch.float32)
     atol = 1e-4 * np.abs(expected).max()
