@@ -115,6 +115,10 @@ class Monitor(Meter):
     It works under `jit`, `scan` and `remat`, and changes no result. A step is compiled once for
     each monitor, so make one and keep it. For a function, pass it to `mxjax.transform`.
 
+    Args:
+        sample: Of an operand with more values, about this many are measured: whole vectors along
+            the contracted axis, evenly spread. `None` measures all, which can double a step's time.
+
     Examples:
         >>> from mxjax import recipes
         >>> from mxjax.nnx import Linear
@@ -124,6 +128,9 @@ class Monitor(Meter):
         >>> [(row.matmul, row.operand) for row in monitor.table()][:3]
         [('forward', 'inputs'), ('forward', 'weights'), ('dgrad', 'gradient')]
     """
+
+    def __init__(self, sample: int | None = 2**16) -> None:
+        super().__init__(sample)
 
     @contextlib.contextmanager
     def watching(self, model: nnx.Module) -> Iterator["Monitor"]:
@@ -166,7 +173,8 @@ class _Unquantised(Meter):
         if product.name == "dgrad":
             found.pop("weights", None)
         elif product.config.lhs or product.config.rhs:
-            found["outputs"] = sums(product.exact(), Operand(product.result))
+            figures = sums(product.exact(), Operand(product.result))
+            found["outputs"] = jnp.append(figures, jnp.float32(product.result.size))
         return found
 
 
