@@ -129,7 +129,7 @@ class Monitor(Meter):
         [('forward', 'inputs'), ('forward', 'weights'), ('dgrad', 'gradient')]
     """
 
-    def __init__(self, sample: int | None = 2**16) -> None:
+    def __init__(self, sample: int | None = 2**15) -> None:
         super().__init__(sample)
 
     @contextlib.contextmanager

@@ -99,3 +99,20 @@ def test_a_step_that_was_not_seen_is_an_error():
         nnx.merge(graph, state)(normal(2, 32))
     with pytest.raises(ValueError, match="Nothing was measured"):
         monitor.table()
+
+
+@pytest.mark.exhaustive
+def test_a_sample_of_a_large_operand_is_near_the_whole():
+    model, x = mxnn.Linear(256, 512, recipe=mx.recipes.nvfp4(), rngs=nnx.Rngs(0)), normal(2000, 256)
+    x[1, 0] = 3000  # It is in no sample, but sets the tensor scale of all.
+    tables = []
+    for monitor in (analysis.Monitor(), analysis.Monitor(sample=None)):
+        with monitor.watching(model):
+            nnx.jit(nnx.grad(lambda model: jnp.vdot(model(x), normal(2000, 512))))(model)
+        tables.append(monitor.table())
+    for part, whole in zip(*tables, strict=True):
+        assert part != whole
+        assert (part.clipped, part.flushed) == pytest.approx(
+            (whole.clipped, whole.flushed), abs=0.01
+        )
+        assert part.operand == "inputs" or part.sqnr_db == pytest.approx(whole.sqnr_db, abs=0.15)

@@ -75,7 +75,10 @@ CASES = {name: deterministic(make()) for name, make in RECIPES.items() if "draft
     "per row": extensions.everywhere(mx.Quantizer("nvfp4", per_row=True)),
     "whole quantiser": extensions.everywhere(lambda x, axis, _: mx.quantize(x, "nvfp4", axis)),
     "own transform": extensions.everywhere("mxfp4", extensions.Wrapped(mx.Hadamard(32))),
-    **{name: extensions.everywhere(extensions.QUANTIZERS[name]) for name in ("no zero", "static")},
+    **{
+        name: extensions.everywhere(extensions.QUANTIZERS[name])
+        for name in ("no zero", "static", "oblong tiles")
+    },
 }
 
 

@@ -1,11 +1,12 @@
 """The grouped matmul primitive: each group of rows has a matrix of its own.
 
-Rows are laid out in tiles, and each group starts a new one. So whatever works on whole blocks of a
-tile cannot cross from one group to the next.
+A sum over rows takes them in tiles, and each group starts a new one. So whatever works on whole
+blocks of a tile cannot cross from one group to the next.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
 
 _STATIC = {"static": True}
+LONGEST_RUN = 256  # More rows at once make a matmul no faster.
 
 
 @jax.tree_util.register_dataclass
@@ -48,110 +50,108 @@ class Groups:
 
     @property
     def owners(self) -> Array:
-        """Each tile's group. Unused tiles go to the last."""
-        return _group_of(self.spans[1], self.count)
+        """Each row's group; for a row of none, the number of groups."""
+        rows = jnp.arange(self.rows, dtype=jnp.int32)
+        groups = jnp.searchsorted(self.starts + self.sizes, rows, side="right").astype(jnp.int32)
+        return jnp.where(rows < self.starts[0], len(self.sizes), groups)
 
-    def _moves(self) -> tuple[Array, Array]:
-        """The row at each place of the tiles, and the place of each row; out of range for none."""
-        first, owners, places = self.spans[0] * self.tile, self.owners, self.count * self.tile
-        within = jnp.arange(places, dtype=jnp.int32).reshape(-1, self.tile) - first[owners, None]
-        sources = jnp.where(
-            within < self.sizes[owners, None], within + self.starts[owners, None], self.rows
-        )
-        group = _group_of(self.starts + self.sizes, self.rows)
-        within = jnp.arange(self.rows, dtype=jnp.int32) - self.starts[group]
-        member = (within >= 0) & (within < self.sizes[group])
-        return sources.ravel(), jnp.where(member, first[group] + within, places)
+    @property
+    def tile_owners(self) -> Array:
+        """Each tile's group. Unused tiles go to the last."""
+        groups = jnp.searchsorted(self.spans[1], jnp.arange(self.count, dtype=jnp.int32), "right")
+        return jnp.minimum(groups, len(self.sizes) - 1)
+
+    def window(self, x: Array, group: Array, first: Any, length: int) -> Array:
+        """So many rows of a group from its `first`, with zeros after its last."""
+        within = first + jnp.arange(length, dtype=jnp.int32)
+        rows = jnp.where(within < self.sizes[group], self.starts[group] + within, self.rows)
+        return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def tiled(self, x: Array) -> Array:
-        """`[rows, ...]` as `[count, tile, ...]`, with zeros after each group."""
-        return _moved(x, *self._moves()).reshape(self.count, self.tile, *x.shape[1:])
+        """`[rows, ...]` as `[count, tile, ...]`."""
+        owners = self.tile_owners
+        firsts = (jnp.arange(self.count, dtype=jnp.int32) - self.spans[0][owners]) * self.tile
+        return jax.vmap(lambda *place: self.window(x, *place, self.tile))(owners, firsts)
 
-    def untiled(self, x: Array) -> Array:
-        """Undoes `tiled`. Rows of no group are zero."""
-        return _moved(lax.collapse(x, 0, 2), *self._moves()[::-1])
+    def scaled(self, x: Operand, *, rows: bool) -> Operand:
+        """`x`, which is the `rows`, tiled or not, or else the matrices, with its tensor scales.
 
-    def scaled(self, x: Operand, *, tiles: bool) -> Operand:
-        """`x`, which is `tiles` of rows or each group's matrix, with each group's tensor scale."""
-        quantizer = x.quantizer
+        There is one for each matrix; for each tile, if the rows are summed; or else for each row.
+        """
+        quantizer, summed = x.quantizer, rows and x.axis == -2
         if quantizer is None or not quantizer.measures_tensor or x.tensor_scale is not None:
             return x
-        if quantizer.per_row and not (tiles and x.axis == -2):
+        if quantizer.per_row and not summed:
             return x
         magnitudes = codes.widen(lax.stop_gradient(x.x)) & floats.MAGNITUDE
-        finite = jnp.where(magnitudes < floats.INF, magnitudes, 0)
-        largest = finite.max(1, keepdims=True, initial=0)
-        largest = largest if quantizer.per_row else largest.max((1, 2), initial=0)
-        if tiles:
-            largest = jax.ops.segment_max(largest, self.owners, len(self.sizes))[self.owners]
-        quantizer = dataclasses.replace(quantizer, per_row=False)
-        scales = jax.vmap(lambda top: shared_tensor_scale([top], (quantizer,)))(
-            floats.from_bits(largest).ravel()
-        )
-        return dataclasses.replace(
-            x, quantizer=quantizer, tensor_scale=scales.reshape(largest.shape)
-        )
-
-
-def _group_of(ends: Array, count: int) -> Array:
-    positions = jnp.arange(count, dtype=jnp.int32)
-    return jnp.minimum(jnp.searchsorted(ends, positions, side="right"), len(ends) - 1)
-
-
-@jax.custom_vjp
-def _moved(x: Array, sources: Array, places: Array) -> Array:
-    """No row is taken twice, so the transpose is a gather too, which is faster than a scatter."""
-    return x.at[sources].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-_moved.defvjp(
-    lambda x, *moves: (_moved(x, *moves), moves),
-    lambda moves, dy: (_moved(dy, *moves[::-1]), None, None),
-)
+        largest = jnp.where(magnitudes < floats.INF, magnitudes, 0)
+        largest = largest if quantizer.per_row else largest.max(-1, keepdims=True, initial=0)
+        if largest.ndim == 3:
+            largest = largest.max(1, initial=0)
+        if rows:
+            owners = self.tile_owners if len(x.shape) == 3 else self.owners
+            largest = jnp.maximum(jax.ops.segment_max(largest, owners, len(self.sizes)), 0)
+        whole = dataclasses.replace(quantizer, per_row=False)
+        scale = jax.vmap(jax.vmap(lambda top: shared_tensor_scale([top], (whole,))))
+        scales = scale(floats.from_bits(largest))
+        if rows:
+            scales = scales.at[self.tile_owners if summed else self.owners].get(mode="clip")
+        if summed or not rows:
+            scales = scales[:, None] if quantizer.per_row else scales[:, 0]
+        return dataclasses.replace(x, quantizer=whole, tensor_scale=scales)
 
 
 def grouped_matmul(
     a: Operand, b: Operand, groups: Groups, *, hardware: Arithmetic, run: int = 1
 ) -> Array:
-    """The tiles `a` times their groups' matrices `b`; or each group's sum over the rows of both.
+    """The rows `a` times their groups' matrices `b`; or each group's sum over the rows of both.
 
-    A transform has filled each group's rows up to a multiple of `run`.
+    For a sum they may be tiled already, and filled by a transform up to a multiple of `run`.
     """
     return _grouped_p(a, b, groups, hardware=hardware, run=run)[0]
 
 
-def _part(x: Operand, index: Array) -> Operand:
-    """One matrix of a stack, with noise of its own."""
-
-    def take(leaf: Array) -> Array:
-        return lax.dynamic_index_in_dim(leaf, index, keepdims=False) if leaf.ndim else leaf
-
-    values, scale = jax.tree.map(take, (x.x, x.tensor_scale))
+def _part(x: Operand, index: Array, take: Callable[[Array], Array]) -> Operand:
+    """Some of `x`, with noise of its own."""
+    values, scale = jax.tree.map(
+        lambda leaf: take(leaf) if leaf.ndim else leaf, (x.x, x.tensor_scale)
+    )
     key = x.key
     if key is not None:
         key = key.at[-1].set(key[-1] ^ index.astype(jnp.uint32) * np.uint32(0x85EBCA6B))
     return dataclasses.replace(x, x=values, tensor_scale=scale, key=key)
 
 
+def _member(x: Operand, index: Array) -> Operand:
+    return _part(x, index, lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False))
+
+
 def _by_rows(a: Operand, b: Operand, groups: Groups, hardware: Arithmetic, cpu: bool) -> Array:
-    first, end = groups.spans
+    """Each row is quantised alone, so a run of them is multiplied where it lies."""
     used = jnp.argsort(groups.sizes == 0, stable=True).astype(jnp.int32)
+    # A group wastes half a run, so a quarter of the mean group adds an eighth.
+    length = min(groups.rows, max(groups.rows // len(used) // 4 // 16, 1) * 16, LONGEST_RUN)
 
     def group(i: Array, y: Array) -> Array:
-        given = matrix = _part(b, used[i])
+        start, size = groups.starts[used[i]], groups.sizes[used[i]]
+        given = matrix = _member(b, used[i])
         if hardware is None:
             matrix = materialize(backend.decoded(given, cpu=cpu))
         elif given.quantizer is not None:
             matrix = given.pack()
 
-        def tile(t: Array, y: Array) -> Array:
-            rows = _part(a, t)
-            total = accumulated(rows, matrix, None, hardware, cpu)
-            return lax.dynamic_update_index_in_dim(y, rescaled(total, rows, given, hardware), t, 0)
+        def run(step: Array, y: Array) -> Array:
+            first = jnp.minimum(start + step * length, groups.rows - length)
+            take = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=length)
+            rows = _part(a, start + step * length, take)
+            new = rescaled(accumulated(rows, matrix, None, hardware, cpu), rows, given, hardware)
+            within = first - start + jnp.arange(length, dtype=jnp.int32)[:, None]
+            new = jnp.where((within >= 0) & (within < size), new, take(y))
+            return lax.dynamic_update_slice_in_dim(y, new, first, 0)
 
-        return lax.fori_loop(first[used[i]], end[used[i]], tile, y)
+        return lax.fori_loop(jnp.int32(0), (size + length - 1) // length, run, y)
 
-    y = jnp.zeros_like(groups.sizes, jnp.float32, (*a.shape[:2], b.shape[-3 - b.axis]))
+    y = jnp.zeros_like(groups.sizes, jnp.float32, (groups.rows, b.shape[-3 - b.axis]))
     return lax.fori_loop(0, (groups.sizes > 0).sum(), group, y)
 
 
@@ -159,31 +159,33 @@ def _over_rows(
     a: Operand, b: Operand, groups: Groups, hardware: Arithmetic, run: int, cpu: bool
 ) -> Array:
     zeros = jnp.zeros_like(groups.sizes, jnp.float32, (a.shape[-1], b.shape[-1]))
+    source = groups
+    if len(a.shape) == 3:  # Tiles that have been laid out hold their own padding.
+        first, end = (edge * groups.tile for edge in groups.spans)
+        source = Groups(first, end - first, groups.count * groups.tile, groups.tile)
 
-    def add(pair: list[Operand], rows: Array, total: Array | None) -> Array:
-        length = (rows + run - 1) // run * run
-        # A device takes a codebook only beside wide values, whose padding is zero.
-        left, right = pair if isinstance(hardware, Device) else (_cut(x, length) for x in pair)
-        return accumulated(left, right, total, hardware, cpu, length)
+    def group(spans: tuple[Array, ...]) -> Array:
+        index, first, end = spans
 
-    def whole(x: Operand, first: Array, end: Array) -> Operand:
-        tiles = first + jnp.arange(-(-groups.rows // groups.tile))
-        rows = x.x.at[jnp.where(tiles < end, tiles, groups.count)].get(mode="fill", fill_value=0)
-        return dataclasses.replace(_part(x, first), x=lax.collapse(rows, 0, 2))
+        def part(x: Operand, tile: Array, length: int) -> Operand:
+            flat = lax.collapse(x.x, 0, -1)
+            rows = materialize(source.window(flat, index, (tile - first) * groups.tile, length))
+            return dataclasses.replace(_member(dataclasses.replace(x, x=None), tile), x=rows)
 
-    def group(spans: tuple[Array, Array, Array]) -> Array:
-        first, end, size = spans
-
-        def tile(t: Array, total: Array) -> Array:
-            return add([_part(a, t), _part(b, t)], size - (t - first) * groups.tile, total)
+        def add(tile: Array, total: Array | None, length: int = groups.tile) -> Array:
+            left = groups.sizes[index] - (tile - first) * groups.tile
+            filled, pair = (left + run - 1) // run * run, [part(x, tile, length) for x in (a, b)]
+            # A device takes a codebook only beside wide values, whose padding is zero.
+            pair = pair if isinstance(hardware, Device) else [_cut(x, filled) for x in pair]
+            return accumulated(pair[0], pair[1], total, hardware, cpu, filled)
 
         if resumes(hardware, groups.tile):
-            total = lax.fori_loop(first, end, tile, zeros)
+            total = lax.fori_loop(first, end, add, zeros)
         else:
-            total = add([whole(x, first, end) for x in (a, b)], size, None)
-        return rescaled(total, _part(a, first), _part(b, first), hardware)
+            total = add(first, None, -(-groups.rows // groups.tile) * groups.tile)
+        return rescaled(total, part(a, first, 1), part(b, first, 1), hardware)
 
-    return lax.map(group, (*groups.spans, groups.sizes))
+    return lax.map(group, (jnp.arange(len(groups.sizes), dtype=jnp.int32), *groups.spans))
 
 
 def _cut(x: Operand, rows: Array) -> Operand:

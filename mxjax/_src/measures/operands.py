@@ -46,6 +46,7 @@ def _sums(x: Array, used: Operand, sample: int | None) -> Array:
     else:
         scaled, decoded = used.scaled()
         clipped = clips(scaled, used.quantizer.format)
+    decoded, clipped = materialize((decoded, clipped))  # In a reduction they would be scalar code.
     exact = x.astype(jnp.float64)  # No square of a small gradient is flushed.
     terms = exact**2, (decoded - exact) ** 2, clipped, (decoded == 0) & (x != 0)
     signal, noise, *counts = lax.reduce(  # One pass, where four sums would each store their terms.

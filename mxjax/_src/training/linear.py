@@ -42,7 +42,7 @@ WGRAD = Role("wgrad", (-2, -2), 6)
 
 
 class Call(NamedTuple):
-    """What a call has besides its operands: a key's words, tiled `groups` of rows, an observer."""
+    """What a call has besides its operands: a key's words, `groups` of rows, an observer."""
 
     key: Array | None = None
     groups: Groups | None = None
@@ -89,11 +89,11 @@ def _whole(quantizer: Quantizer) -> Quantizer:
 
 def _operands(config: Matmul, tensors: Any, role: Role, call: Call) -> list[Operand]:
     def one(side: int, quantizer: Side) -> Operand:
-        tiles = not side or role == WGRAD
-        if call.groups and isinstance(quantizer, OwnQuantizer) and not tiles:
+        rows = not side or role == WGRAD
+        if call.groups and isinstance(quantizer, OwnQuantizer) and not rows:
             quantizer = dataclasses.replace(quantizer, per_matrix=True)
         x = operand(tensors[side], quantizer, role.axes[side], call.key, role.subkey + side)
-        return call.groups.scaled(x, tiles=tiles) if call.groups else x
+        return call.groups.scaled(x, rows=rows) if call.groups else x
 
     return [one(0, config.lhs), one(1, config.rhs)]
 
@@ -203,6 +203,8 @@ def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, An
 
     def product(role: Role, *tensors: Any) -> Array:
         config = getattr(recipe, role.name)
+        if call.groups and role == WGRAD and (config.transform or call.watch):
+            tensors = tuple(map(call.groups.tiled, tensors))
         given = transformed(config, tensors, role, call.key)
         used = _operands(config, given, role, call)
         y, more = _observed(role, config, given, used, _multiply(config, used, call), call)

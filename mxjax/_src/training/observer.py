@@ -25,7 +25,7 @@ class Product(NamedTuple):
         used: The same, as the matmul takes them.
         result: What the matmul gives.
         exact: A function that gives it without quantising.
-        groups: For experts, the layout of the tokens, which are then `[tiles, tile, features]`.
+        groups: For experts, the groups of the tokens. For wgrad, those are in its tiles.
         attention: Whether both forward operands are activations.
     """
 

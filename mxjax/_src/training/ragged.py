@@ -1,6 +1,5 @@
 """`ragged_dot`: a linear layer for each group of rows, as in a mixture of experts."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -126,24 +125,16 @@ def _ragged(x: Any, w: Any, sizes: Array, offset: Array, call: Call, recipe: Rec
         x, w, groups, call = vary_together((x, as_matrices(w, (1,), (0,), -2), groups, call))
         if _needs_whole_groups(recipe):
             return _group_by_group(x, w, groups, call, recipe)
-        tiles = _rearranged(groups.tiled, x)
-        return groups.untiled(linear(tiles, w, call._replace(groups=groups), recipe))
+        return linear(x, w, call._replace(groups=groups), recipe)
 
     spec = product_spec((x, w), (spec_of(x), spec_of(w)[1:]), [[1], [0]], [[], []])
     return sharded(run, spec)(x, w, sizes, offset, call)
-
-
-def _rearranged(function: Any, x: Array | Operand) -> Array | Operand:
-    return dataclasses.replace(x, x=function(x.x)) if isinstance(x, Operand) else function(x)
 
 
 def _tile(recipe: Recipe, mean: int) -> int:
     """Half of the mean group, so that padding adds a quarter, in whole blocks, runs and steps."""
     wgrad = recipe.wgrad
     lengths = [getattr(wgrad.transform, "size", 1), LONGEST_STEP if wgrad.hardware else 1]
-    for side in (recipe.forward.lhs, recipe.dgrad.lhs):
-        if isinstance(side, Quantizer) and side.format.tiled:
-            lengths.append(side.format.along(-2).block_size or 1)
     for side in (wgrad.lhs, wgrad.rhs):
         if isinstance(side, Quantizer):
             lengths += [side.format.along(-2).block_size or 1, side.run or 1]
@@ -152,15 +143,15 @@ def _tile(recipe: Recipe, mean: int) -> int:
 
 
 def _needs_whole_groups(recipe: Recipe) -> bool:
-    """Whether a user's function looks at several tokens at once, however it likes."""
+    """Whether tokens share tiles, or a user's function sees several at once, however it likes."""
     wgrad = recipe.wgrad
-    return type(wgrad.transform) not in (Hadamard, type(None)) or any(
-        isinstance(side, OwnQuantizer) and not (side.per_vector and by_token)
-        for by_token, sides in [
-            (True, (recipe.forward.lhs, recipe.dgrad.lhs)),
-            (False, (wgrad.lhs, wgrad.rhs)),
-        ]
-        for side in sides
+    return (
+        type(wgrad.transform) not in (Hadamard, type(None))
+        or OwnQuantizer in (type(wgrad.lhs), type(wgrad.rhs))
+        or any(
+            side.format.tiled if isinstance(side, Quantizer) else side and not side.per_vector
+            for side in (recipe.forward.lhs, recipe.dgrad.lhs)
+        )
     )
 
 
@@ -176,7 +167,7 @@ def _group_by_group(x: Any, w: Any, groups: Groups, call: Call, recipe: Recipe) 
         key = call.key
         if key is not None:
             key = jax.random.key_data(jax.random.fold_in(typed_key(key), index))
-        rows = _rearranged(lambda x: own(jnp.roll(x, -start, 0)), x)
+        rows = jax.tree.map(lambda x: own(jnp.roll(x, -start, 0)) if x.ndim else x, x)
         matrix = jax.tree.map(lambda leaf: leaf[index] if leaf.ndim else leaf, w)
         return jnp.roll(own(linear(rows, matrix, call._replace(key=key), recipe)), start, 0)
 
