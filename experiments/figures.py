@@ -28,8 +28,12 @@ def direct_cast(rows: list[Row]) -> Figure:
 def hardware(rows: list[Row]) -> Figure:
     figure, [[left, right]] = panels(1, 2, (11, 4.4))
     dots = tables.grouped((row for row in rows if row.get("values") == "gaussian"), tables.device)
+    errors = {}
+    for name, group in dots.items():
+        label = name + ", unpromoted" * (group[0]["device"] in ("hopper", "ada"))
+        errors[label] = [row["relative_to_quantization"] for row in group]
     plot.curves(
-        {name: [row["relative_to_quantization"] for row in group] for name, group in dots.items()},
+        errors,
         sorted({row["length"] for row in rows if "length" in row}),
         left,
         xscale="log",
@@ -37,7 +41,9 @@ def hardware(rows: list[Row]) -> Figure:
         xlabel="K (products per dot product)",
         ylabel="RMS error over that of quantising",
         title="One Gaussian FP8 matmul: device against ideal",
+        ylim=(1e-10, 0.3),
     )
+    left.legend(loc="lower right", ncols=2, frameon=False, fontsize=7.5, columnspacing=1)
     runs = {tables.device(r): r for r in rows if "drift" in r and r["format"] == "mxfp8_e4m3"}
     ideal = runs.pop("ideal")["drift"]
     lines = {f"{name} against ideal": row["drift"] for name, row in runs.items()}

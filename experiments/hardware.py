@@ -24,7 +24,8 @@ DEVICES = ("gfx950", "gfx1250", "blackwell")
 RUNS = {"mxfp8": DEVICES, "mxfp4": DEVICES, "nvfp4": DEVICES[1:]}
 RUNS |= dict.fromkeys(("mxfp6_e2m3", "mxfp6_e3m2"), DEVICES[:1])
 LONG_DOTS = dict.fromkeys(DEVICES, "mxfp8") | dict.fromkeys(("hopper", "ada"), "fp8_e4m3")
-LONG_DOTS |= {"gfx942": "fp8_e4m3fnuz"}
+PROMOTED = mx.hardware.Kernel("hopper", promote_every=128)
+LONG_DOTS |= {"gfx942": "fp8_e4m3fnuz", PROMOTED.name: "fp8_e4m3"}
 
 
 def _sums(x: Array, w: Array, y: Array, forward: mx.Matmul) -> dict[str, Any]:
@@ -134,7 +135,8 @@ def main(
         rng = np.random.default_rng([seed, length])
         x, w = (rng.standard_normal(shape, np.float32) for shape in [(32, length), (length, 64)])
         x, w = (np.abs(t) if values == "positive" else t for t in (x, w))
-        [error] = analysis.hardware_errors(x, w, LONG_DOTS[device], [device])
+        hardware = PROMOTED if device == PROMOTED.name else device
+        [error] = analysis.hardware_errors(x, w, LONG_DOTS[device], [hardware])
         return dataclasses.asdict(error)
 
     runs = {"mxfp8": DEVICES[:1]} if quick else RUNS

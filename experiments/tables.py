@@ -18,6 +18,8 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
 
 def device(row: Row) -> str:
     """A device's name, with its evidence."""
+    if "evidence" in row:
+        return f"{row['device']} ({row['evidence']})"
     return str(mx.hardware.MODELS.get(row["device"], row["device"]))
 
 
