@@ -142,6 +142,13 @@ RAGGED = {
     "split": mx.recipes.ocp("fp8_e4m3", hardware=Kernel("hopper", promote_every=32, split_k=3)),
     "deepseek": mx.recipes.deepseek(hardware="hopper"),
     "long tiles": mx.Recipe(wgrad=mx.Matmul("tf32", "tf32", Kernel("ada", promote_every=48))),
+    "own quantiser": mx.Recipe(
+        wgrad=mx.Matmul(
+            lambda x, axis, _: mx.quantize(x, "fp8_e4m3", axis),
+            "fp8_e4m3",
+            Kernel("ada", split_k=3),
+        )
+    ),
     "bfloat16": mx.recipes.ocp("bfloat16", hardware="ampere"),
     "plain": mx.Recipe(
         mx.Matmul(None, "nvfp4", "gfx950"),

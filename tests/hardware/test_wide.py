@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from flax import nnx
 
 import mxjax as mx
 from mxjax import analysis, hardware
+from mxjax import nnx as mxnn
 from mxjax._src.measures import host
 from tests.hardware import reference
 from tests.hardware.cases import STYLES, Case, exact_values, random_case, scaled, unscaled
@@ -135,6 +137,14 @@ def test_the_bfloat16_baseline_runs_all_three_matmuls_on_the_device():
         a, b = (t.astype(jnp.bfloat16) for t in pair)
         assert_same_bits(found, mx.scaled_matmul(a, b, hardware="ampere"))
         assert (found != mx.scaled_matmul(a, b, hardware="ideal")).any()
+
+
+@pytest.mark.exhaustive
+def test_attention_runs_on_the_16_bit_path(standard_promotion):
+    model, x = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0)), normal(1, 8, 16)
+    expected = model(x)
+    mxnn.convert(model, mx.recipes.ocp("bfloat16", hardware="hopper"), attention=True)
+    assert 0 < abs(model(x) - expected).max() < 0.03 * abs(expected).max()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.training.custom import OwnQuantizer
 from mxjax._src.training.linear import Call, linear, operand, reported
 from mxjax._src.training.recipe import Matmul, Recipe, per_vector
-from mxjax._src.units.model import Model
+from mxjax._src.units.devices import Device
 
 
 def scores(queries: Array, keys: Array, call: Call, recipe: Recipe) -> Array:
@@ -49,9 +49,9 @@ def mix(weights: Array, values: Array, call: Call, recipe: Recipe) -> Array:
     if isinstance(rhs, OwnQuantizer):
         own = operand(values, per_vector(rhs, -1), -1, key, 1)
         # A device takes no floats, so it gets these in the format that they came in.
-        rhs = Quantizer(own.format) if own.format and isinstance(hardware, Model) else None
+        rhs = Quantizer(own.format) if own.format and isinstance(hardware, Device) else None
         values = own.values()
-    if rhs is not None:
+    if rhs is not None and not rhs.format.wide:
         exponent = _exponents(values, rhs.format.element)
         weights, values = weights * power_of_two(exponent).mT, values * power_of_two(-exponent)
         rhs = Quantizer(rhs.format, "unit", rhs.rounding, hardware=rhs.hardware)

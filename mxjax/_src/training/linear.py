@@ -42,11 +42,15 @@ WGRAD = Role("wgrad", (-2, -2), 6)
 
 
 class Call(NamedTuple):
-    """What a call has besides its operands: a key's words, `groups` of rows, an observer."""
+    """What a call has besides its operands: a key's words, `groups` of rows, an observer.
+
+    With a traced number of `rows`, the others are zeros.
+    """
 
     key: Array | None = None
     groups: Groups | None = None
     watch: Watch | None = None
+    rows: Array | None = None
 
 
 def linear(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> Array:
@@ -100,10 +104,11 @@ def _operands(config: Matmul, tensors: Any, role: Role, call: Call) -> list[Oper
 
 def _multiply(config: Matmul, operands: list[Operand], call: Call) -> Array:
     a, b = operands
-    if call.groups is None:
-        return matmul(a, b, hardware=config.hardware)
     run = getattr(config.transform, "size", 1) if a.axis == -2 else 1
-    return grouped_matmul(a, b, call.groups, hardware=config.hardware, run=run)
+    if call.groups is not None:
+        return grouped_matmul(a, b, call.groups, hardware=config.hardware, run=run)
+    length = None if call.rows is None or a.axis == -1 else (call.rows + run - 1) // run * run
+    return matmul(a, b, hardware=config.hardware, length=length)
 
 
 def _observed(

@@ -169,7 +169,8 @@ def _group_by_group(x: Any, w: Any, groups: Groups, call: Call, recipe: Recipe) 
             key = jax.random.key_data(jax.random.fold_in(typed_key(key), index))
         rows = jax.tree.map(lambda x: own(jnp.roll(x, -start, 0)) if x.ndim else x, x)
         matrix = jax.tree.map(lambda leaf: leaf[index] if leaf.ndim else leaf, w)
-        return jnp.roll(own(linear(rows, matrix, call._replace(key=key), recipe)), start, 0)
+        y = linear(rows, matrix, call._replace(key=key, rows=size), recipe)
+        return jnp.roll(own(y), start, 0)
 
     y = jnp.zeros_like(groups.sizes, jnp.float32, (groups.rows, w.shape[-1]))
     spans = jnp.arange(len(groups.sizes)), groups.starts, groups.sizes
