@@ -38,10 +38,11 @@ __all__ = [
     "stages",
     "transform",
 ]
+_LAZY = ("analysis", "checkpoint", "isa", "linen", "models", "nnx", "plot", "probe", "ptq", "testing")
 
 
 def __getattr__(name: str) -> _Module:
     """Imports the other public modules when they are first used."""
-    if name not in ("analysis", "checkpoint", "isa", "linen", "nnx", "plot", "probe"):
+    if name not in _LAZY:
         raise AttributeError(f"module 'mxjax' has no attribute {name!r}")
     return _importlib.import_module(f"mxjax.{name}")

@@ -10,7 +10,7 @@ import jax
 import typer
 
 import mxjax as mx
-from experiments.benchmark import survey, waves
+from experiments.benchmark import survey, watching, waves
 from experiments.benchmark.contestants import Case
 from experiments.benchmark.timing import Arena, Timing
 from experiments.recipes import RECIPES
@@ -129,6 +129,14 @@ def step() -> None:
                 }
             )
     show("A transformer's training step. Time, compile time and memory are over float32's.", rows)
+
+
+def experts() -> None:
+    show("ragged_dot over a dense layer, forward and backward.", list(watching.experts()))
+
+
+def monitor() -> None:
+    show("A training step with a monitor, over one without.", list(watching.monitor()))
 
 
 def rate(shape: tuple[int, ...], milliseconds: float) -> float:
