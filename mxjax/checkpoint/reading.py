@@ -18,6 +18,7 @@ from mxjax._src.formats.format import MAX_BLOCK, Format, format_from_fields
 from mxjax._src.formats.scales import storage
 from mxjax._src.quantize.array import MXArray, checked_tensor_scale
 from mxjax._src.quantize.blocks import Blocks, checked_axis
+from mxjax._src.quantize.packed import to_words
 from mxjax._src.sources import SourceError, Stored
 from mxjax.checkpoint.configs import Allowed, allowed_layouts
 from mxjax.checkpoint.layouts import (
@@ -313,7 +314,7 @@ def _weight(
     if layout.by_block:
         data = data.reshape(*shape[:-1], data.shape[-2] * data.shape[-1])
     if format.element.bits < 8:
-        data = _words(data, layout.axis)
+        data = to_words(data, layout.axis)
     if layout.tensor_scale:
         stored = value = values[-1].reshape(() if values[-1].size == 1 else values[-1].shape)
         if layout.divides:
@@ -337,16 +338,6 @@ def _weight(
                 format, scales = dataclasses.replace(format, block=(rows, size)), scales[::rows]
     data, scales = jax.device_put((data, scales))
     return MXArray(data, scales, tensor_scale, format, layout.axis, shape[layout.axis])  # type: ignore[arg-type]
-
-
-def _words(data: np.ndarray, axis: int) -> np.ndarray:
-    """Each four bytes along `axis` as one word, in the same memory."""
-    if axis == -1:
-        return data.view("<u4")
-    experts, rows, columns = data.shape
-    for matrix in data if data.size else ():
-        matrix.reshape(-1, columns, 4)[...] = matrix.reshape(-1, 4, columns).mT.copy()
-    return data.reshape(experts, rows // 4, columns * 4).view("<u4")
 
 
 @np.errstate(all="ignore")

@@ -17,6 +17,7 @@ from mxjax._src import sources
 from mxjax._src.families import Family, family_of, fused_groups
 from mxjax._src.files import PathLike, destination, new_file_or_folder
 from mxjax._src.quantize.array import MXArray
+from mxjax._src.quantize.packed import byte_count, to_bytes
 from mxjax.checkpoint import folders
 from mxjax.checkpoint.layouts import (
     METADATA,
@@ -171,6 +172,8 @@ class _Shard:
             scales = scales[np.arange(len(data)) // rows]
             if rows != columns:
                 self.notes["weights"][name]["tile_rows"] = rows
+        if (bits := x.format.element.bits) < 8:
+            data = to_bytes(data, x.axis, byte_count(x.length, bits))
         values = [np.ascontiguousarray(data), scales]
         if layout.by_block:
             values[0] = values[0].reshape(*scales.shape, -1)
