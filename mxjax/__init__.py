@@ -38,7 +38,18 @@ __all__ = [
     "stages",
     "transform",
 ]
-_LAZY = ("analysis", "checkpoint", "isa", "linen", "models", "nnx", "plot", "probe", "ptq", "testing")
+_LAZY = (
+    "analysis",
+    "checkpoint",
+    "isa",
+    "linen",
+    "models",
+    "nnx",
+    "plot",
+    "probe",
+    "ptq",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> _Module:

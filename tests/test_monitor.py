@@ -9,7 +9,7 @@ import mxjax as mx
 from mxjax import analysis
 from mxjax import nnx as mxnn
 from tests.nnx.models import FP4, Scanned, output_and_gradients, stacked
-from tests.support import assert_same_bits, normal
+from tests.support import assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -29,7 +29,7 @@ def figures(x):
     )
 
 
-@pytest.mark.parametrize("way", ["convert", "transform"])
+@pytest.mark.parametrize("way", ["convert", quick_if(False, "transform")])
 def test_all_six_operands_of_each_scanned_layer(way):
     model = stacked(lambda rngs: nnx.Linear(32, 32, use_bias=False, rngs=rngs), 2)
     w, x, dy = model.kernel[...], normal(64, 32) ** 3, normal(64, 32, seed=1) * np.float32(1e-25)

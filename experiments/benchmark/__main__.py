@@ -275,8 +275,8 @@ def wide() -> None:
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time some or all of: quantize, layer, step, matmul, matmul16, isa, convert and wide."""
-    every = (quantize, layer, step, matmul, matmul16, isa, convert, wide)
+    """Time any of: quantize layer step experts monitor matmul matmul16 isa convert wide."""
+    every = (quantize, layer, step, experts, monitor, matmul, matmul16, isa, convert, wide)
     known = {part.__name__: part for part in every}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")

@@ -77,7 +77,11 @@ def mxjax(case: Case, jit: bool = True) -> Run:
     if case.work == "convert":
         from mxjax import checkpoint
 
-        return _converting(lambda *args: (jax.clear_caches(), checkpoint.convert(*args)), case)
+        def convert(source: Path, destination: Path, name: str) -> None:
+            jax.clear_caches()
+            checkpoint.convert(source, destination, mx.Quantizer(name))  # No search, as the peer.
+
+        return _converting(convert, case)
     if case.work == "step":
         from flax import nnx
 

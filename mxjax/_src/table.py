@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-import rich.box
-import rich.console
-import rich.table
-
 Columns = Mapping[str, tuple[str, str]]
 Row = TypeVar("Row")
 
 
 def markdown(rows: Iterable[Mapping[str, Any]], columns: Columns) -> str:
     """`columns` maps each key to a heading and a format specification. `None` shows as nothing."""
+    import rich.box  # `import mxjax` does without these.
+    import rich.console
+    import rich.table
+
     table = rich.table.Table(box=rich.box.MARKDOWN)
     for heading, spec in columns.values():
         table.add_column(heading, justify="right" if spec else "left")

@@ -38,7 +38,10 @@ def compare(
     ] = None,
     formats: Annotated[
         list[str] | None,
-        typer.Option("--format", help="A format to try; repeatable. Default: all but nf4, bfloat16, float16 and tf32."),
+        typer.Option(
+            "--format",
+            help="A format to try; repeatable. Default: all but nf4, bfloat16, float16 and tf32.",
+        ),
     ] = None,
     patterns: Annotated[
         list[str] | None,

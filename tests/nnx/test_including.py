@@ -43,9 +43,9 @@ def test_the_report_names_every_module_whose_matmuls_are_left():
     assert list(traced.skipped.values()) == ["is quantised already"] * 7
 
 
-@pytest.mark.parametrize("name", [quick_if(False, "mxfp8"), quick_if(False, "nvfp4")])
-def test_included_modules_equal_those_quantised_by_hand(name):
-    recipe = FP4 if name == "mxfp8" else mx.recipes.ocp("nvfp4")
+@pytest.mark.exhaustive
+def test_included_modules_equal_those_quantised_by_hand():
+    recipe = mx.Recipe(mx.Matmul("mxfp8", "nvfp4"), FP4.dgrad, FP4.wgrad)
     model, by_hand = Mixture(nnx.Rngs(0)), Mixture(nnx.Rngs(0), recipe)
     mxnn.convert(model, recipe, include=["experts", "embed"], exclude="router")
     mxnn.convert(by_hand, recipe, exclude="router")
@@ -128,7 +128,7 @@ def test_a_traced_method_keeps_its_state_and_survives_copies():
 @pytest.mark.parametrize(
     "recipe",
     [
-        quick_if(True, mx.recipes.qat("nvfp4")),
+        quick_if(False, mx.recipes.qat("nvfp4")),
         quick_if(False, mx.Recipe(mx.Matmul("mxfp8", "mxfp4", transform=mx.Hadamard(32)))),
     ],
 )

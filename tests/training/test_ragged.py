@@ -82,7 +82,7 @@ CASES = {name: deterministic(make()) for name, make in RECIPES.items() if "draft
 }
 
 
-@pytest.mark.parametrize("name", [quick_if(name == "nvfp4", name) for name in CASES])
+@pytest.mark.parametrize("name", [quick_if(name == "mxfp8", name) for name in CASES])
 def test_each_group_is_a_dense_layer(name):
     recipe, tensors = CASES[name], inputs()
     assert_close_in_each_group(grouped(recipe, *tensors, SIZES), one_by_one(recipe, *tensors))

@@ -104,7 +104,7 @@ def operands(report):
 def test_operands_are_known_by_where_they_come_from(name):
     function, args, expected = PROGRAMS[name]
     report = mx.transform(function, FP4).report(*args)
-    assert operands(report).replace("wa", "aw" if "experts" in name else "wa") == expected
+    assert operands(report) == expected
     assert len(report.converted) == sum(pair in ("aw", "wa") for pair in expected.split())
     assert len(report.converted) + len(report.skipped) == len(expected.split())
 
@@ -146,7 +146,7 @@ def test_attention_is_left_by_default():
 @pytest.mark.parametrize("layout", [quick_if(i == 0, i) for i in range(3)])
 def test_ragged_dots(layout):
     x, w, sizes = normal(40, 32), normal(3, 32, 8), np.int32([30, 0, 9])
-    recipe = mx.recipes.ocp("nvfp4")
+    recipe = mx.recipes.qat("nvfp4") if layout else mx.Recipe(mx.Matmul(None, "mxfp4"))
     numbers = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
     function = [
         lax.ragged_dot,
@@ -228,7 +228,7 @@ def random_attention(rng):
     return pick(written_out, lambda weights, x: lax.scan(layer, x, weights)[0])
 
 
-@pytest.mark.parametrize("seed", range(0, 200, 50))
+@pytest.mark.parametrize("seed", [quick_if(seed == 0, seed) for seed in range(0, 50, 10)])
 def test_random_programs_have_layers_scores_and_mixes(seed):
     weights = dict.fromkeys("qkvo", normal(2, 32, 32))
     for rng in map(np.random.default_rng, range(seed, seed + 10)):

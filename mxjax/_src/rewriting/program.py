@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.rewriting.graph import Graph
 from mxjax._src.rewriting.leaves import (
     Weights,
@@ -46,6 +47,7 @@ class Program:
         tree: Any
         self._tree: Any = None
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_stored)
+        leaves = list(map(from_torch, leaves))
         self._arrays = {i: x for i, x in enumerate(leaves) if is_array(x) or _is_stored(x)}
         self._static: dict[int, Any] = {}
 
