@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -120,6 +121,30 @@ def test_a_converted_folder_stays_packed_and_is_what_weights_gives(
     np.testing.assert_allclose(model(TOKENS), expected, atol=1e-4)
     with pytest.raises(ValueError, match="quantised already"):
         models.load(packed, weights="mxfp4")
+
+
+def e4m3(x):
+    return np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tiles", [False, True], ids=["modelopt", "tiles"])
+def test_fp8_checkpoints_multiply_as_their_kernels_do(tiles, llama):
+    codes, x = e4m3(100 * normal(96, 64)), normal(3, 64)
+    if tiles:
+        settings = {"quant_method": "fp8", "weight_block_size": [48, 32]}
+        scales = {"weight_scale_inv": np.float32([[0.3, 0.5], [0.7, 1.1]])}
+        weight_scale = np.kron(scales["weight_scale_inv"], np.ones((48, 32)))
+        input_scale = np.abs(x).reshape(3, 2, 32).max(-1).repeat(32, -1) / 448
+    else:
+        settings, weight_scale, input_scale = {"quant_algo": "FP8"}, 0.3, 0.004
+        scales = {"weight_scale": np.array(0.3, "f4"), "input_scale": np.array(0.004, "f4")}
+    folders.change_tensors(llama, {f"{UP}.{k}": v for k, v in (scales | {"weight": codes}).items()})
+    folders.change_config(llama, quantization_config=settings)
+    linear = models.load(llama).layers[1].mlp.up_proj
+    inputs = np.float64(e4m3(x / input_scale)) * input_scale
+    assert isinstance(linear.kernel[...], mx.MXArray)
+    np.testing.assert_allclose(linear(x), inputs @ (np.float64(codes) * weight_scale).T, atol=1e-3)
 
 
 def served(folder, settings, weights="nvfp4", chosen=None, **tensors):

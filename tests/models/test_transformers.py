@@ -96,7 +96,7 @@ def test_every_family_that_runs_has_a_case():
     assert set(RUNNABLE) <= set(CASES)
 
 
-@pytest.mark.parametrize("case", [quick_if(case in ("gpt2", "gpt_oss"), case) for case in CASES])
+@pytest.mark.parametrize("case", [quick_if(case == "gpt_oss", case) for case in CASES])
 def test_logits(case, tmp_path):
     assert_same_logits(save(tmp_path, *CASES[case]))
 
