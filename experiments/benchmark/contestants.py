@@ -77,11 +77,11 @@ def mxjax(case: Case, jit: bool = True) -> Run:
     if case.work == "convert":
         from mxjax import checkpoint
 
-        def convert(source: Path, destination: Path, name: str) -> None:
+        def anew(source: Path, destination: Path, name: str) -> None:
             jax.clear_caches()
             checkpoint.convert(source, destination, mx.Quantizer(name))  # No search, as the peer.
 
-        return _converting(convert, case)
+        return _converting(anew, case)
     if case.work == "step":
         from flax import nnx
 

@@ -100,9 +100,17 @@ class Survey:
     def _stacks(self) -> Mapping[str, tuple[int, ...]]:
         found: dict[str, tuple[int, ...]] = {}
         for path, module in self.modules.items():
-            for outer in self.lineage(path) if kind_of(module) else ():
-                found[outer] = _common(own := stack_shape(module), found.get(outer, own))
+            if kind_of(module):
+                outers = self.lineage(path)
+                for outer in outers[:1] if self._is_multiplied_whole(outers) else outers:
+                    found[outer] = _common(own := stack_shape(module), found.get(outer, own))
         return found
+
+    def _is_multiplied_whole(self, lineage: list[str]) -> bool:
+        """Whether a module around a layer takes its kernel, as one does that of stacked experts."""
+        names = {"kernel", lineage[0].rpartition(".")[2]}
+        readings = (reading for outer in lineage[1:] for reading in self.code[outer].values())
+        return any(reading.multiplies and names <= reading.names for reading in readings)
 
 
 def _common(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:

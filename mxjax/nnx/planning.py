@@ -10,12 +10,7 @@ from flax import nnx
 from mxjax._src.rewriting.report import Report
 from mxjax._src.training.patterns import Patterns, Recipes, assign, matches
 from mxjax._src.training.recipe import Recipe
-from mxjax.nnx.hooks import (
-    Hook,
-    hook_name,
-    hook_of,
-    kind_of,
-)
+from mxjax.nnx.hooks import Hook, hook_name, hook_of, kind_of
 from mxjax.nnx.including import Survey, joined
 from mxjax.nnx.reaching import Reach, reach_of
 
@@ -58,8 +53,7 @@ class Plan:
         if not paths:
             left = "".join(f" {p or 'The model'}: {why}." for p, why in self._left().items())
             raise ValueError(f"This model has no layer to convert.{left} Use include= for those.")
-        self._attention = {p for p in paths if p in modules and not kind_of(modules[p])}
-        if options.attention and not self._attention:
+        if options.attention and all(kind_of(modules[p]) for p in paths if p in modules):
             raise ValueError(
                 "attention=True needs an nnx.MultiHeadAttention, or a module that multiplies in "
                 "its own code. If such a module has matrices of its own, include it."
@@ -105,14 +99,11 @@ class Plan:
             for name, _ in (reach.weights if reach else ())
             for method in survey.users(joined(path, name)).get(path, ())
         }
-        outer = (reach_of(survey.modules[p]) for p in survey.lineage(path))
-        if any(p in self.attending for p in survey.lineage(path)) or any(
-            r and r.attention for r in outer
-        ):
+        around = survey.lineage(path)
+        if any(p in self.attending or _has_own_attention(survey.modules[p]) for p in around):
             found |= {name for name, reading in survey.code[path].items() if reading.multiplies}
-            found |= (
-                {"__call__"} if isinstance(survey.modules[path], nnx.MultiHeadAttention) else set()
-            )
+            if isinstance(survey.modules[path], nnx.MultiHeadAttention):
+                found.add("__call__")
         return found
 
     def _left(self) -> dict[str, str]:
@@ -146,8 +137,12 @@ class Plan:
 
 
 def _has_attention(module: Any) -> bool:
-    own = isinstance(module, nnx.MultiHeadAttention) and hook_of(module) is not None
-    return own or getattr(reach_of(module), "attention", None) is not None
+    hooked = isinstance(module, nnx.MultiHeadAttention) and hook_of(module) is not None
+    return hooked or _has_own_attention(module)
+
+
+def _has_own_attention(module: Any) -> bool:
+    return getattr(reach_of(module), "attention", None) is not None
 
 
 def _obstacle(module: Any, options: Options) -> str | None:

@@ -17,7 +17,7 @@ import mxjax as mx
 from mxjax import checkpoint
 from mxjax import linen as mxlinen
 from mxjax import nnx as mxnn
-from tests.nnx.models import FP4, NOISY, Mixture, Scanned, call, output_and_gradients
+from tests.nnx.models import FP4, NOISY, Mixture, Scanned, call, output_and_gradients, stacked
 from tests.support import assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -190,6 +190,25 @@ def test_a_subclass_with_its_own_matmul_is_reported_until_it_is_included():
     assert_same_bits(mine(X), mx.einsum("td,df->tf", X, mine.kernel[...], recipe=FP4))
     with pytest.raises(ValueError, match="include='head' matches no matrix"):
         mxnn.convert(model, FP4, include="head")
+
+
+@pytest.mark.exhaustive
+def test_stacked_layers_whose_kernel_their_parent_multiplies():
+    class Parent(nnx.Module):
+        def __init__(self):
+            self.experts = stacked(lambda rngs: nnx.Linear(32, 32, rngs=rngs), 2)
+
+        def __call__(self, x):
+            return lax.ragged_dot(x, self.experts.kernel[...], jnp.array([3, 5]))
+
+    model, recipe = Parent(), mx.recipes.qat("nvfp4")
+    assert "needs include=" in mxnn.convert(model, recipe).skipped[""]
+    mxnn.convert(model, NOISY, include="experts", rngs=nnx.Rngs(0))
+    assert np.mean(call(model, X) != call(model, X)) > 0.9
+    mxnn.convert(model, recipe)
+    expected = mx.ragged_dot(X, model.experts.kernel[...], [3, 5], recipe=recipe)
+    assert mxnn.freeze(model) == ["experts"]
+    assert_same_bits(call(model, X), expected)
 
 
 def test_none_makes_a_converted_layer_float_again():

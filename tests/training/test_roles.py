@@ -85,6 +85,7 @@ PROGRAMS = {
         "aw aa aa aw",
     ),
     "a graph": (lambda p, a, x: a @ (relu(x @ p[0]) @ p[1]), ([W, V], U, X), "aw aw aa"),
+    "one layer on a graph": (lambda p, a, x: a @ (x @ p["w"]), ({"w": W}, U, X), "aw aa"),
     "a Gram matrix": (lambda x, w: (x @ x.T, x @ w), (X, W), "aa aw"),
     "chosen experts": (
         lambda e, x: jnp.einsum("td,tdf->tf", x, e[x[:, :2].argmax(-1)]),

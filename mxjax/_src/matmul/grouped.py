@@ -71,7 +71,9 @@ class Groups:
         """`[rows, ...]` as `[count, tile, ...]`."""
         owners = self.tile_owners
         firsts = (jnp.arange(self.count, dtype=jnp.int32) - self.spans[0][owners]) * self.tile
-        return jax.vmap(lambda *place: self.window(x, *place, self.tile))(owners, firsts)
+        return jax.vmap(lambda group, first: self.window(x, group, first, self.tile))(
+            owners, firsts
+        )
 
     def scaled(self, x: Operand, *, rows: bool) -> Operand:
         """`x`, which is the `rows`, tiled or not, or else the matrices, with its tensor scales.

@@ -64,63 +64,91 @@ def units_of(leaves: Sequence[Leaf], origins: Sequence[str], *, split: bool) -> 
 
 def infer_weights(pairs: list[Pair], units: list[Unit], attention: bool) -> int:
     """The leaves that are weights: by the flow, then by the structure, and last by the order."""
-
-    def whole(leaves: int) -> int:
-        return union(unit.bits for unit in units if unit.bits & leaves)
-
-    weights = union(unit.bits for unit in units if unit.leaves[0].origin == "model")
-    data = union(unit.bits for unit in units if _is_data(unit, pairs)) & ~weights
-    containers = union(unit.bits for unit in units if unit.container) & ~data
-    given = _keys_and_values(pairs, attention)
-    first = union(s.leaves for p in pairs for s in p.sources if not _follows_a_matmul(p))
-
-    def is_active(source: Source) -> bool:
-        return bool(source.nonlinear or source.rows & ~weights or source.leaves & data)
-
-    # What is multiplied as it was given, by something that has been through a layer, is weights.
-    votes = [
-        (whole(own.leaves), side == pair.second)
-        for pair in pairs
-        for side, (own, other) in enumerate((pair.sources, pair.sources[::-1]))
-        if whole(own.leaves) and not (own.matmuls or is_active(own) or pair.step in given)
-        if is_active(other) and not own.leaves & other.leaves & first
-    ]
-    firm = [vote for vote in votes if vote[0] & containers]
-    second = 2 * sum(last for _, last in firm or votes) >= len(firm or votes)
-    weights |= union(
-        bits for bits, last in votes if not firm or bits & containers or last == second
-    )
-    inputs = (data | union(bits for bits, _ in votes)) & ~weights
+    inference = _Inference(pairs, units, attention)
+    inference.follow_the_flow()
     for pair in pairs:
-        held = [whole(source.leaves) for source in pair.sources]
-        unknown = [
-            0 if source.matmuls else bits & ~(weights | inputs)
-            for source, bits in zip(pair.sources, held, strict=True)
+        inference.settle(pair)
+    return inference.weights
+
+
+class _Inference:
+    """What is known so far, as sets of leaves.
+
+    Attributes:
+        data: The inputs that are known by their structure.
+        guessed: Those that are inputs only by the order of some operands.
+        votes: What the flow shows to be weights, and whether the user wrote it second.
+    """
+
+    def __init__(self, pairs: list[Pair], units: list[Unit], attention: bool) -> None:
+        self.pairs, self.units, self.attending = pairs, units, _keys_and_values(pairs, attention)
+        self.weights = union(unit.bits for unit in units if unit.leaves[0].origin == "model")
+        self.data = union(unit.bits for unit in units if _is_data(unit, pairs)) & ~self.weights
+        self.containers = union(unit.bits for unit in units if unit.container) & ~self.data
+        self.inputs, self.guessed, self.second = self.data, 0, True
+        self.votes: list[tuple[int, bool]] = []
+
+    def whole(self, source: Source) -> int:
+        return union(unit.bits for unit in self.units if unit.bits & source.leaves)
+
+    def is_active(self, source: Source) -> bool:
+        """Whether it is surely activations."""
+        return bool(source.nonlinear or source.rows & ~self.weights or source.leaves & self.data)
+
+    def follow_the_flow(self) -> None:
+        """What is multiplied as it was given, by what are surely activations, is weights."""
+        first = union(s.leaves for p in self.pairs for s in p.sources if not _follows_a_matmul(p))
+        self.votes = [
+            (self.whole(own), side == pair.second)
+            for pair in self.pairs
+            for side, (own, other) in enumerate((pair.sources, pair.sources[::-1]))
+            if self.whole(own) and not (own.matmuls or self.is_active(own))
+            if self.is_active(other) and pair.step not in self.attending
+            if not own.leaves & other.leaves & first
         ]
-        if not any(unknown):
-            continue
-        lone = not weights and (unknown[0] | unknown[1]) & containers
-        alike = unknown[0] == unknown[1] and not any(map(is_active, pair.sources))
-        if alike or pair.step in given and not (lone and given[pair.step]):
-            inputs |= unknown[0] | unknown[1]
-            continue
-        written = pair.second if second else 1 - pair.second
-        evidence = [
-            (
-                side == 1 or pair.free,
-                not is_active(source),
-                bool(bits) and not bits & ~weights,
-                bool(source.matmuls or not bits & inputs),
-                bool(bits) and not bits & ~held[1 - side],
-                not votes and bool(bits) and not bits & ~containers,
-                side == written,
-            )
-            for side, (source, bits) in enumerate(zip(pair.sources, held, strict=True))
-        ]
+        firm = [vote for vote in self.votes if vote[0] & self.containers]
+        self.second = 2 * sum(second for _, second in firm or self.votes) >= len(firm or self.votes)
+        for bits, second in self.votes:  # A bare array on the other side is a graph, or the like.
+            if not firm or bits & self.containers or second == self.second:
+                self.weights |= bits
+        self.inputs = (self.data | union(bits for bits, _ in self.votes)) & ~self.weights
+
+    def settle(self, pair: Pair) -> None:
+        """Decides whatever this matmul takes as it was given, if that is still open."""
+        held, known = list(map(self.whole, pair.sources)), self.weights | self.inputs
+        unknown = [0 if s.matmuls else held[side] & ~known for side, s in enumerate(pair.sources)]
+        if not (both := union(unknown)):
+            return
+        square = unknown[0] == unknown[1] and not any(map(self.is_active, pair.sources))
+        layers = self.attending.get(pair.step) and not self.weights and both & self.containers
+        if square or pair.step in self.attending and not layers:
+            self.inputs |= both
+            return
+        evidence = [self._evidence(pair, side, held) for side in (0, 1)]
         side = evidence.index(max(evidence))
-        weights |= held[side] & ~data
-        inputs = (inputs | unknown[1 - side] * (not is_active(pair.sources[1 - side]))) & ~weights
-    return weights
+        if not (pair.sources[side].matmuls and held[side] & self.inputs & ~self.guessed):
+            self.weights |= held[side] & ~self.data
+        if not self.is_active(pair.sources[1 - side]):
+            self.inputs |= unknown[1 - side]
+            self.guessed |= unknown[1 - side] * (evidence[0][:-1] == evidence[1][:-1])
+        self.inputs &= ~self.weights
+
+    def _evidence(self, pair: Pair, side: int, held: list[int]) -> tuple[bool, ...]:
+        """That this side is the weights, from the strongest."""
+
+        def within(bits: int) -> bool:
+            return bool(held[side]) and not held[side] & ~bits
+
+        source = pair.sources[side]
+        return (
+            side == 1 or pair.free,
+            not self.is_active(source),
+            within(self.weights),
+            bool(source.matmuls or not held[side] & self.inputs),
+            within(held[1 - side]),  # The other side has been through a norm of the same structure.
+            not self.votes and within(self.containers),
+            (side == pair.second) == self.second,
+        )
 
 
 def _follows_a_matmul(pair: Pair) -> bool:

@@ -40,7 +40,7 @@ class Site(NamedTuple):
         idle: Why it has no role.
         obstacle: What keeps it from being replaced, if anything.
         swapped: Whether the equation has the weights, the keys or the values on the left.
-        weights: The leaves that its weights come from.
+        weights: The leaves that its weights come from; for attention, those of its layers.
         gathered: Whether they are matrices that the inputs chose.
         layers: The depths of the scans that run over its layers.
         mask: For a convolution, the equation that masks its kernel, and the mask's side in it.
@@ -136,25 +136,23 @@ class _Reading:
         self.graph, self.flow, self.leaves, self.weights = graph, flow, leaves, weights
         self.kinds: dict[int, tuple[str, str]] = {}
         minor = union(1 << i for i, x in enumerate(leaves) if x.minor and x.origin == "argument")
-        active = 0
+        active = 0  # The matmuls whose results are activations.
+
+        def kind(own: Source, other: Source) -> str:
+            if own.leaves & inputs or own.rows & minor & ~weights or own.matmuls & active:
+                return "activations"
+            if own.leaves & weights:
+                return "weights"
+            # What comes from a key or a time step is a layer's input, but no partner in attention.
+            fed = own.leaves & minor and other.leaves & weights and not other.leaves & inputs
+            return "activations" if fed else "constant"
+
         for index, step in enumerate(graph.steps):
-            if step.name in QUANTISED:
+            if step.name in MATMULS:
+                left, right = (flow[value] for value in step.ins[:2])
+                self.kinds[index] = kind(left, right), kind(right, left)
+            if step.name in QUANTISED or "activations" in self.kinds.get(index, ()):
                 active |= 1 << index
-            if step.name not in MATMULS:
-                continue
-            pair = [flow[value] for value in step.ins[:2]]
-            left, right = (
-                "activations"
-                if own.leaves & inputs or own.rows & minor & ~weights or own.matmuls & active
-                else "weights"
-                if own.leaves & weights
-                else "activations"
-                if own.leaves & minor and other.leaves & weights and not other.leaves & inputs
-                else "constant"
-                for own, other in (pair, pair[::-1])
-            )
-            self.kinds[index] = left, right
-            active |= ("activations" in (left, right)) << index
 
     @property
     def has_layer(self) -> bool:
@@ -194,11 +192,12 @@ class _Reading:
             for side, own in enumerate(operands[:2])
         ]
         features = summed & (TOKENS | FEATURES) == FEATURES or summed == PRESUMED_FEATURES
-        if features or not summed & TOKENS and summed != PRESUMED_TOKENS and self._feeds(index):
+        unclear = not summed & TOKENS and summed != PRESUMED_TOKENS
+        if features or unclear and self._feeds(index):
             roles[index] = "scores", second
             left, right = (None if x & (TOKENS | FEATURES) == FEATURES else TOKENS for x in rest)
             return left, right
-        valued = [
+        valued = [  # The values are the side whose other axes are features.
             (not x & TOKENS, x & FEATURES, x & PRESUMED_FEATURES, side == second)
             for side, x in enumerate(rest)
         ]
@@ -230,36 +229,26 @@ class _Reading:
             return site._replace(operands="", role="linear", obstacle=opaque)
         if chosen is None:
             return site._replace(idle="has a constant" if "constant" in kinds else "has no inputs")
-        role, side = chosen
-        pair = [self.flow[value] for value in step.ins[:2]]
-        if role != "linear":
-            if step.name != "dot_general":
-                return site._replace(idle="has no weights")
-            before = [
-                earlier[i] for i in members(pair[0].matmuls | pair[1].matmuls) if i in earlier
-            ]
-            weights = [leaf for other in before for leaf in other.weights]
-            columns = zip(*(leaf.path[:-1] for leaf in weights), strict=False)
-            owner = [names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, columns)]
-            name = ".".join((*(owner or named), role))
-            layers = tuple(sorted({depth for other in before for depth in other.layers}))
-            layers = layers[: step.place.within.count("scan")]
-            return site._replace(
-                name=name, paths=(scope, name), role=role, swapped=not side, layers=layers
-            )
-        own = pair[side]
-        weights = [self.leaves[i] for i in members(own.leaves & self.weights)]
+        site = site._replace(role=chosen[0], swapped=not chosen[1])
+        if site.role == "linear":
+            return self._layer(site, self.flow[step.ins[chosen[1]]], bool(named))
+        if step.name != "dot_general":
+            return site._replace(role=None, idle="has no weights")
+        before = members(union(self.flow[value].matmuls for value in step.ins))
+        return _named_after(site, [earlier[i] for i in before if i in earlier], named)
+
+    def _layer(self, site: Site, source: Source, scoped: bool) -> Site:
+        step, weights = site.step, [self.leaves[i] for i in members(source.leaves & self.weights)]
         main = max(weights, key=lambda leaf: math.prod(leaf.shape))
+        telling = main.path and not main.name[0].isdigit()
         return site._replace(
-            name=main.name if main.path and not main.name[0].isdigit() or not named else site.name,
-            paths=(scope, *(".".join((leaf.root, *leaf.path)) for leaf in weights)),
-            role=role,
-            obstacle=_unsupported(step.eqn, side),
-            swapped=not side,
+            name=main.name if telling or not scoped else site.name,
+            paths=(*site.paths, *(".".join((leaf.root, *leaf.path)) for leaf in weights)),
+            obstacle=_unsupported(step.eqn, site.swapped),
             weights=tuple(weights),
             mask=self._mask(step) if step.name == "conv_general_dilated" else None,
-            gathered=bool(own.matrices & ~self.weights),
-            layers=tuple(members(own.scans & (1 << step.place.within.count("scan")) - 1)),
+            gathered=bool(source.matrices & ~self.weights),
+            layers=tuple(i for i in members(source.scans) if i < step.place.within.count("scan")),
         )
 
     def _mask(self, conv: Step) -> tuple[int, int] | None:
@@ -274,8 +263,19 @@ class _Reading:
         return None
 
 
-def _unsupported(eqn: Any, side: int) -> str | None:
-    if eqn.primitive.name != "dot_general" and not side:
+def _named_after(site: Site, before: list[Site], scopes: list[str]) -> Site:
+    """Attention belongs to whatever holds the weights of the layers `before` it."""
+    weights = tuple(leaf for other in before for leaf in other.weights)
+    columns = zip(*(leaf.path[:-1] for leaf in weights), strict=False)
+    owner = [names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, columns)]
+    name = ".".join((*(owner or scopes), str(site.role)))
+    depths = range(site.step.place.within.count("scan"))
+    layers = tuple(depth for depth in depths if any(depth in other.layers for other in before))
+    return site._replace(name=name, paths=(*site.paths, name), weights=weights, layers=layers)
+
+
+def _unsupported(eqn: Any, swapped: bool) -> str | None:
+    if eqn.primitive.name != "dot_general" and swapped:
         return "weights on the left"
     if eqn.params.get("batch_group_count", 1) > 1:
         return "batch groups"
