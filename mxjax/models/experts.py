@@ -1,5 +1,6 @@
 """A mixture of experts: tokens are sorted by expert, and each run of rows gets its own matrix."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
+from mxjax._src.rewriting.program import REWRITING
 from mxjax._src.training.observer import Watch
 from mxjax._src.training.ragged import ragged
 from mxjax._src.training.recipe import Recipe
@@ -81,24 +83,33 @@ class Experts(nnx.Linear):
     def __call__(self, rows: Array, sizes: Array) -> Array:  # type: ignore[override]
         """Multiplies consecutive runs of `rows`, of these `sizes`, by one expert each."""
         kernel, hook = self.kernel[...], hook_of(self)
-        if hook is None:
-            y = ragged(rows, kernel, sizes, None, rows.dtype, Recipe(), None)
-        else:
-            y = _hooked(hook, rows, kernel, sizes)
+        y = _plain(rows, kernel, sizes) if hook is None else _hooked(hook, rows, kernel, sizes)
         if self.bias is None:
             return y
         return y + jnp.repeat(self.bias[...], sizes, axis=0, total_repeat_length=len(rows))
 
 
+def _plain(rows: Array, kernel: Array, sizes: Array) -> Array:
+    """JAX's own is what `transform` replaces, but on a CPU it multiplies by every expert."""
+    if REWRITING.value:
+        return lax.ragged_dot(rows, kernel.astype(rows.dtype), sizes)
+    return ragged(rows, kernel, sizes, None, rows.dtype, Recipe(), None)
+
+
 def _hooked(hook: Hook, rows: Array, kernel: Any, sizes: Array) -> Array:
     """What a hook does for one layer of a stack, for all of them at once."""
-    recipe, key, inputs = hook.recipe, None, rows
+    recipe, key, inputs, weights = hook.recipe, None, rows, kernel
     if hook.rounding is not None and recipe.stochastic:
         forward = recipe.forward.stochastic
         key = nnx.vmap(lambda stream: draw(stream, [rows], forward=forward))(hook.rounding)[0]
     if hook.input_scale is not None:  # One kernel multiplies all rows, under the widest range.
         inputs = Operand(rows, hook.input_scale[...].max())  # type: ignore[assignment]
     if hook.share is not None and not isinstance(kernel, MXArray):
-        kernel = Operand(kernel, hook.share(hook, kernel, 1))
+        weights = Operand(kernel, hook.share(hook, kernel, 1))
     watch = hook.watcher and Watch((), *hook.watcher)
-    return ragged(inputs, kernel, sizes, None, rows.dtype, recipe, key, watch)
+    product = functools.partial(
+        ragged, inputs, weights, sizes, None, rows.dtype, recipe, key, watch
+    )
+    if hook.enabled is None:
+        return product()
+    return lax.cond(hook.enabled[...].all(), product, lambda: _plain(rows, kernel, sizes))

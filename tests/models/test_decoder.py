@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import mxjax as mx
-from mxjax import checkpoint, models
+from mxjax import analysis, checkpoint, models
 from mxjax import nnx as mxnn
 from mxjax.models.layer import Layer
 from tests.models.folders import LLAMA, MIXTRAL, TOKENS, write
@@ -113,6 +113,17 @@ def test_attention_that_is_quantised_too_stays_causal(llama):
     found, other = model(INPUTS), model(np.where(np.arange(16) < 9, INPUTS, 0))
     assert not np.allclose(found, plain, atol=1e-3)
     assert_same_bits(found[:, :9], other[:, :9])
+
+
+@pytest.mark.exhaustive
+def test_transform_and_sensitivity_reach_the_experts():
+    model = models.Decoder(MIXTRAL | {"num_hidden_layers": 1}, rngs=nnx.Rngs(0))
+    recipes, plain = {"experts": mx.recipes.qat("mxfp4")}, model(TOKENS)
+    y = jax.jit(mx.transform(model, recipes))(TOKENS)
+    mxnn.convert(model, recipes)
+    np.testing.assert_allclose(y, model(TOKENS), atol=1e-4)
+    errors = [row.output_error for row in analysis.sensitivity(model, TOKENS)]
+    assert len(set(errors)) == 3 and max(errors) < np.linalg.norm(y - plain) / np.linalg.norm(plain)
 
 
 @pytest.mark.exhaustive

@@ -79,9 +79,9 @@ def test_a_mixture_of_experts_trains_with_every_matmul_quantised_and_resumes(nam
         optimizer.update(model, gradients)
         return value
 
-    adam = optax.adam(0.02)
+    adam = optax.adam(0.01)
     run, resumed = build(0), build(1)
-    losses = [step(*run) for _ in range(20)]
+    losses = [step(*run) for _ in range(80)]
     nnx.update(resumed, jax.tree.map(jnp.copy, nnx.state(run)))
     assert_same_bits(*([step(*pair) for _ in range(5)] for pair in (run, resumed)))
     assert losses[-1] < losses[0] / 10

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -105,7 +106,11 @@ def _within(origin: Origin, root: str, tree: Any) -> Iterator[tuple[Any, Leaf]]:
         if is_array(x):
             own = "constant" if origin == "closure" and not keys else origin
             yield x, Leaf(own, root, path, plain, x.shape, x.dtype)
-        elif origin != "argument" and isinstance(getattr(x, "variables", None), list):  # Keras.
+        elif (
+            origin != "argument"
+            and (keras := sys.modules.get("keras"))
+            and isinstance(x, keras.Layer)
+        ):
             for variable in x.variables:
                 value, names = variable.value, (*path, *variable.path.split("/"))
                 yield value, Leaf(origin, root, names, False, value.shape, value.dtype)

@@ -20,6 +20,9 @@ from mxjax._src.rewriting.rebuild import Turn, run
 from mxjax._src.rewriting.sites import find_sites
 from mxjax._src.training.recipe import Recipe
 
+# Whether a function is being traced to be rewritten. JAX's caches tell such traces from others.
+REWRITING = jax.make_user_context(False)
+
 
 def _is_stored(x: Any) -> bool:
     return isinstance(x, Stored)
@@ -60,7 +63,8 @@ class Program:
         shapes = {
             i: jax.eval_shape(floats, x) if _is_stored(x) else x for i, x in self._arrays.items()
         }
-        self._jaxpr = jax.make_jaxpr(call)(shapes)
+        with REWRITING(True):
+            self._jaxpr = jax.make_jaxpr(call)(shapes)
         args, kwargs = tree.unflatten(shapes.get(i, x) for i, x in enumerate(leaves))
         self.graph = Graph(self._jaxpr)
         self.leaves = find_leaves(
