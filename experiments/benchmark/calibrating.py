@@ -24,6 +24,7 @@ from mxjax.cli.output import print_table, reporting_errors
 CASES: dict[str, tuple[str, bool, list[str]]] = {
     "nvfp4": ("nvfp4", False, ["NVFP4A16"]),
     "mxfp4": ("mxfp4", False, ["MXFP4A16"]),
+    "mxfp4-rotate": ("mxfp4", False, ["MXFP4A16"]),
     "nvfp4-w4a4": ("nvfp4", True, ["NVFP4"]),
     "mxfp4-w4a4": ("mxfp4", True, ["MXFP4"]),
     "nvfp4-imatrix": ("nvfp4", False, ["NVFP4A16", "nvfp4_expanded_imatrix"]),
@@ -42,7 +43,8 @@ def calibrate(source: str, destination: str, file: str, case: str) -> None:
     """Prints the CPU seconds from loading to saving, with all compiling."""
     format, activations, _ = CASES[case]
     start = time.process_time()
-    ptq.convert(source, destination, format, np.load(file), activations=activations)
+    options: Any = {"activations": activations, "rotate": case.endswith("rotate")}
+    ptq.convert(source, destination, format, np.load(file), **options)
     print(time.process_time() - start)
 
 
@@ -110,14 +112,14 @@ def main(
         judge = Judge(source, *tokens[1:])
         code = f"import sys, {__spec__.name} as here; here.calibrate(*sys.argv[1:])"
         for name in case or list(CASES)[:-1]:
-            format, activations, scheme = CASES[name]
+            format, _, scheme = CASES[name]
             ours, theirs, plain = (Path(scratch, f"{name}-{i}") for i in range(3))
             runs = [("mxjax", ours, seconds(sys.executable, "-c", code, source, ours, file, name))]
             if peer:
                 script = Path(__file__).with_name("peer_gptq.py")
                 spent = seconds(peer, "-P", script, source, theirs, file, *scheme)
                 runs.append(("llm-compressor", theirs, spent))
-            if not activations:
+            if name == format:
                 start = time.process_time()
                 checkpoint.convert(source, plain, format)
                 runs.append(("mxjax, not calibrated", plain, time.process_time() - start))

@@ -36,6 +36,9 @@ def convert(
     bits: Annotated[
         float | None, typer.Option(help="Mix the formats, to this many bits per weight.")
     ] = None,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Fold rotations into the weights, which helps MXFP4.")
+    ] = False,
     exclude: Annotated[
         Patterns, typer.Option(help="More layers to keep, such as layers.0; repeatable.")
     ] = None,
@@ -72,11 +75,13 @@ def convert(
             from mxjax import models, ptq  # Only this path needs Flax.
 
             tokens = models.read_tokens(source, calibrate, revision=revision, **sizes)
-            report = ptq.convert(source, destination, chosen, tokens, bits=bits, **options)
-        elif sizes or bits is not None or len(chosen) > 1:
+            report = ptq.convert(
+                source, destination, chosen, tokens, bits=bits, rotate=rotate, **options
+            )
+        elif sizes or rotate or bits is not None or len(chosen) > 1:
             raise ValueError(
-                "--windows, --length, --bits and a second --format need a text. Give one with "
-                "--calibrate FILE."
+                "--windows, --length, --bits, --rotate and a second --format need a text. Give one "
+                "with --calibrate FILE."
             )
         else:
             report = checkpoint.convert(source, destination, chosen[0], **options)

@@ -1,9 +1,12 @@
 """Calibrates a language model from one checkpoint into another, a layer at a time."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,15 +20,17 @@ from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns
+from mxjax.checkpoint import folders
 from mxjax.checkpoint.converting import Conversion, Report, best_quantizer
 from mxjax.checkpoint.planning import Plan
-from mxjax.checkpoint.reading import reciprocal
+from mxjax.checkpoint.reading import locate, reciprocal
 from mxjax.checkpoint.serving import Activations, Target
 from mxjax.models.decoder import checked_tokens
 from mxjax.models.served import as_served
 from mxjax.ptq import mixing
 from mxjax.ptq.decoders import Calibrated, Choice, Progress, all_groups, calibrated, in_batches
 from mxjax.ptq.fitting import Settings, check_fittable
+from mxjax.ptq.rotating import write_rotated
 
 SENSED_TOKENS = 4096  # How many of the tokens measure the sensitivity.
 
@@ -40,6 +45,7 @@ def convert(
     *,
     bits: float | None = None,
     activations: Activations = False,
+    rotate: bool = False,
     settings: Settings | None = None,
     exclude: Patterns = (),
     include: Patterns = (),
@@ -61,6 +67,8 @@ def convert(
         bits: The most bits that the quantised weights may take on average, with their scales.
         activations: The format in which servers are to quantise those layers' inputs, or `True`
             for that of each layer's weights. NVFP4 gets its static scales from the tokens.
+        rotate: Whether to fold random rotations into the weights first. It helps MXFP4, and gives a
+            model whose output layer is tied to its embedding one of its own.
         settings: In place of the defaults.
         exclude: Patterns for more layers to keep, such as `"layers.0"`.
         include: Patterns for linear layers to quantise although they are kept by default.
@@ -80,6 +88,15 @@ def convert(
     options = _options(given, bits, activations)
     model = models.stream(source, revision=revision)
     tokens = np.asarray(checked_tokens(tokens, model.architecture))
+    if rotate:
+        with _rotated(source, revision, destination, overwrite) as (folder, left):
+            report = convert(
+                folder, destination, quantizer, tokens, bits=bits, activations=activations,
+                settings=settings, exclude=exclude, include=include, target=target,
+                overwrite=overwrite, progress=progress,
+            )  # fmt: skip
+        untied = ["Rotating gave the output layer weights of its own."] * model.architecture.tied
+        return dataclasses.replace(report, left=left, notes=(*report.notes, *untied))
     quantizers = [option.weights for option in options]
     job = Conversion(source, quantizers, exclude, include, activations, target, revision)
     places = _places(model, job)
@@ -110,6 +127,25 @@ def convert(
     report = job.write(destination, tensors, chosen, name, overwrite)
     notes = [f"Calibrated on {tokens.size:,} tokens.", *by_reason("Check", remarks), *report.notes]
     return dataclasses.replace(report, notes=tuple(notes))
+
+
+@contextlib.contextmanager
+def _rotated(
+    source: PathLike, revision: str | None, destination: PathLike, overwrite: bool
+) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A temporary folder with the rotated model, and the source's files that it lacks."""
+    base, target = (
+        locate(source, revision=revision, side_files=True),
+        files.destination(destination),
+    )
+    files.check_free(target, overwrite)
+    if overwrite and base.is_dir():  # What writes the result will not know the real source.
+        folders.check_replaceable(
+            target, folders.SideFiles.of(base, target), folders.every_file(base)
+        )
+    with tempfile.TemporaryDirectory(prefix="mxjax-") as scratch:
+        folder = Path(scratch, "rotated")
+        yield folder, write_rotated(models.stream(base), folder)
 
 
 def _options(given: list[Any], bits: float | None, activations: Activations) -> list[Choice]:

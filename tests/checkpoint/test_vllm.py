@@ -49,6 +49,7 @@ ACCEPTED = [
     ("qwen3", "nvfp4", {"tokens": TOKENS, "activations": True}),
     ("qwen3", "mxfp4", {"tokens": TOKENS, "activations": "mxfp8"}),
     ("qwen3_moe", "nvfp4", {"tokens": TOKENS, "activations": True}),
+    ("qwen3", "mxfp4", {"tokens": TOKENS, "rotate": True}),
     ("gpt_oss", "mxfp4", {"tokens": TOKENS}),
     ("qwen3", ["nvfp4", "mxfp8"], {"tokens": TOKENS, "bits": 6, "activations": True}),
     ("qwen3_moe", ["mxfp4", "mxfp6_e2m3"], {"tokens": TOKENS, "bits": 5.5}),

@@ -52,6 +52,7 @@ def test_w4a4_is_one_command():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ("--format mxfp4 --rotate", "need a text"),
         ("--format nvfp4 --windows 8", "need a text"),
         ("--format nvfp4 --format mxfp8 --bits 5", "need a text"),
         ("--format nvfp4 --activations nvfp4", "--calibrate"),
@@ -70,6 +71,13 @@ def test_refusals(options, message):
     write_llama()
     text = convert(options, status=1)
     assert message in text and text.count("\n") == 1 and not Path("out").exists()
+
+
+def test_rotating_never_replaces_the_source():
+    write_llama()
+    assert "replace the source" in convert(
+        f"--format mxfp4 --rotate --overwrite {TEXT}", "model", 1
+    )
 
 
 @pytest.mark.exhaustive

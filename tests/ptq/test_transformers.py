@@ -1,10 +1,13 @@
 """Calibrated folders of models that transformers built, run there."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import mxjax as mx
 from mxjax import checkpoint, models, ptq
+from mxjax.ptq.rotating import write_rotated
 from tests.ptq.support import CALIBRATION, HELD_OUT
 
 torch = pytest.importorskip("torch", reason="needs the optional extra: pip install '.[peers]'")
@@ -42,6 +45,37 @@ def test_it_runs_as_decoded_and_beats_rounding(name, format, options):
     np.testing.assert_array_equal(logits(name, "out"), logits(name, "decoded"))
     checkpoint.convert("source", "plain", format[0] if options else format)
     assert error(name, "out") < 0.8 * error(name, "plain")
+
+
+@pytest.mark.parametrize(("name", "tied"), [("llama", True), ("qwen2", False), ("qwen3", True)])
+def test_rotating_keeps_the_predictions(name, tied):
+    tiny.save(
+        name,
+        "plain",
+        None,
+        torch.float32,
+        tie_word_embeddings=tied,
+        attention_bias=True,
+        mlp_bias=name == "llama",
+    )
+    model = tiny.auto_class(name).from_pretrained("plain")
+    for parameter in model.parameters():  # Norms start as ones, and biases as zeros.
+        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    model.save_pretrained("source")
+    write_rotated(models.stream("source"), Path("out"))
+    np.testing.assert_allclose(logits(name, "out"), logits(name, "source"), atol=1e-4)
+    assert (checkpoint.load("out")["model.norm.weight"] == 1).all()
+
+
+def test_a_rotated_model_is_calibrated():
+    tiny.save("qwen2", "source", tie_word_embeddings=True)
+    report = ptq.convert("source", "out", "nvfp4", CALIBRATION, rotate=True)
+    assert report.portable and "weights of its own" in str(report)
+    checkpoint.convert("source", "plain", "nvfp4")
+    assert error("qwen2", "out") < 0.8 * error("qwen2", "plain")
+    tiny.save("gpt_neox", "other")
+    with pytest.raises(ValueError, match="RMS norms"):
+        ptq.convert("other", "more", "nvfp4", CALIBRATION, rotate=True)
 
 
 def test_it_takes_the_static_scales():
