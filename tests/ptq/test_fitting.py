@@ -12,6 +12,7 @@ from tests.ptq.support import correlated
 from tests.support import assert_same_bits, normal, quick_if
 
 W, X = normal(64, 64), correlated(256, 64)
+FORMATS = ["nvfp4", quick_if(False, "mxfp4")]
 PLAIN = Settings(correction=0.5, damping=0.01, shrinkage=0)
 
 
@@ -44,7 +45,7 @@ def textbook(target, hessian, order, steps):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_the_sweep_is_gptq_toward_the_corrected_target(format, seed):
     original = correlated(256, 64, seed)
     x = original + 0.1 * correlated(256, 64, seed + 9)[:, ::-1]
@@ -93,7 +94,7 @@ def spoilt(x, value):
     return x
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("x", "note"),
     [
@@ -126,7 +127,7 @@ def test_damping_grows_until_the_hessian_has_a_factor():
     assert "damping of 0.1" in result.note and np.isfinite(values(result.weights)).all()
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_weights_at_the_edges(format):
     assert not values(fitted(format, w=W * 0).weights).any()
     with pytest.raises(ValueError, match="NaN or infinity"):
