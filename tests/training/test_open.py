@@ -284,7 +284,8 @@ def attention(q, k, v):
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", [quick_if(n == "signs", n) for n in CAUSAL])
 def test_no_masked_token_changes_another(name):
-    run = jax.jit(functools.partial(mx.transform(attention, CAUSAL[name]), rounding_key=KEY))
+    quantised = mx.transform(attention, CAUSAL[name], attention=True)
+    run = jax.jit(functools.partial(quantised, rounding_key=KEY))
     before = normal(3, 12, 32)
     after = np.concatenate([before[:, :7], 50 * normal(3, 5, 32)], 1)
     first, second = np.asarray(run(*before)), np.asarray(run(*after))
