@@ -59,7 +59,8 @@ def route_for(device: Device, a: Operand, b: Operand) -> Route:
         if x.dtype.name not in WIDE:
             raise ValueError(
                 f"{device} does not multiply {x.dtype}. Give that operand the format 'bfloat16', "
-                "'float16' or 'tf32', convert it to a 16-bit type, or use hardware='ideal'."
+                "'float16' or 'tf32', convert it to a 16-bit type, or use hardware='ideal'. "
+                "Return an MXArray from a quantiser of your own."
             )
         return Input(WIDE[x.dtype.name])
 
