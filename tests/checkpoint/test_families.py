@@ -164,10 +164,11 @@ def test_a_family_that_no_server_takes(name):
         checkpoint.convert("source", "out", "mxfp4", target="transformers")
     assert not checkpoint.convert("source", "out", "mxfp4").portable
     original, axis = checkpoint.load("source"), -2 if name == "gpt2" else -1
+    rule = mx.Quantizer("mxfp4", "even")
     for key, x in (loaded := checkpoint.load("out")).items():
         expected = original[key]
         assert_same_bits(
-            x, mx.quantize(expected, "mxfp4", axis) if key in loaded.quantised else expected
+            x, mx.quantize(expected, rule, axis) if key in loaded.quantised else expected
         )
     assert len(loaded.quantised) == {"gpt2": 8, "dinov2": 6}[name]
 
