@@ -275,8 +275,9 @@ def wide() -> None:
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time any of: quantize layer step experts monitor matmul matmul16 isa convert wide."""
-    every = (quantize, layer, step, experts, monitor, matmul, matmul16, isa, convert, wide)
+    """Time any of: quantize layer step matmul matmul16 isa convert wide experts monitor."""
+    # The last two run in this process, whose peak memory any later one would inherit.
+    every = (quantize, layer, step, matmul, matmul16, isa, convert, wide, experts, monitor)
     known = {part.__name__: part for part in every}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
