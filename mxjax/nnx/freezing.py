@@ -21,7 +21,8 @@ from mxjax._src.training.custom import invert_transform
 from mxjax._src.training.patterns import Patterns, assign
 from mxjax._src.training.recipe import Matmul, Recipe
 from mxjax.nnx import parameters
-from mxjax.nnx.hooks import hook_of, hooked, is_frozen, kind_of, modules, stack_shape
+from mxjax.nnx.hooks import hook_of, hooked, is_frozen, is_packed, kind_of, modules, stack_shape
+from mxjax.nnx.paths import joined
 from mxjax.nnx.placement import (
     HOOKS,
     Repacking,
@@ -34,7 +35,7 @@ from mxjax.nnx.placement import (
     shard_count,
     sharding_of,
 )
-from mxjax.nnx.reaching import converted, included, is_packed
+from mxjax.nnx.reaching import converted, included
 
 
 class Packed(nnx.Variable[MXArray]):
@@ -91,7 +92,7 @@ def freeze(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
         )
     wanted = assign(Recipe(), exclude, [*layers, *own], [path for path, _, _ in found])
     for path, module in modules(model):
-        inner = f"{path}.layer_instance".lstrip(".")
+        inner = joined(path, "layer_instance")
         if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm) and (
             held := [p for p in layers if wanted[p] and f"{p}.".startswith(f"{inner}.")]
         ):

@@ -121,10 +121,14 @@ def hook_name(layer: Any) -> str | None:
     return (kind := kind_of(layer)) and kind.attribute
 
 
+def is_packed(x: Any) -> bool:
+    """Whether `x` is a variable of packed weights."""
+    return isinstance(x, nnx.Variable) and isinstance(x.get_raw_value(), MXArray)
+
+
 def is_frozen(layer: Any) -> bool:
     """Whether a layer's weights are packed."""
-    kernel = getattr(layer, "kernel", None)
-    return isinstance(kernel, nnx.Variable) and isinstance(kernel.get_value(), MXArray)
+    return is_packed(getattr(layer, "kernel", None))
 
 
 def stack_shape(layer: Any) -> tuple[int, ...]:

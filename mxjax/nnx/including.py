@@ -8,15 +8,10 @@ from flax import nnx
 
 from mxjax._src.training.patterns import Patterns, as_patterns, matches
 from mxjax.nnx.code import Reading, methods
-from mxjax.nnx.hooks import KINDS, Controls, kind_of, modules, stack_shape
-from mxjax.nnx.paths import children
-from mxjax.nnx.reaching import is_packed, reach_of
+from mxjax.nnx.hooks import KINDS, Controls, is_packed, kind_of, modules, stack_shape
+from mxjax.nnx.paths import children, joined
+from mxjax.nnx.reaching import reach_of
 from mxjax.nnx.subclassing import own_class
-
-
-def joined(*names: str) -> str:
-    """A dotted path. The model's own is empty."""
-    return ".".join(filter(None, names))
 
 
 class Survey:

@@ -7,6 +7,11 @@ import jax
 from flax import nnx
 
 
+def joined(*names: str) -> str:
+    """A dotted path. The model's own is empty."""
+    return ".".join(filter(None, names))
+
+
 def children(node: nnx.Pytree, *attributes: str) -> dict[tuple[str, ...], Any]:
     """The modules and variables in some attributes, or in all, through plain lists and dicts."""
 

@@ -11,7 +11,8 @@ from mxjax._src.rewriting.report import Report
 from mxjax._src.training.patterns import Patterns, Recipes, assign, matches
 from mxjax._src.training.recipe import Recipe
 from mxjax.nnx.hooks import Hook, hook_name, hook_of, kind_of
-from mxjax.nnx.including import Survey, joined
+from mxjax.nnx.including import Survey
+from mxjax.nnx.paths import joined
 from mxjax.nnx.reaching import Reach, reach_of
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from mxjax._src.quantize.array import MXArray
 from mxjax._src.rewriting.graph import dimensions
 from mxjax._src.rewriting.products import Stored
 from mxjax._src.rewriting.program import Program
@@ -16,8 +15,8 @@ from mxjax._src.rewriting.rebuild import Turn
 from mxjax._src.rewriting.sites import Site
 from mxjax._src.rewriting.transform import reached, refuse_obstacles
 from mxjax._src.training.recipe import Recipe
-from mxjax.nnx.hooks import Controls, hooked, kind_of, modules, stack_shape
-from mxjax.nnx.paths import walk
+from mxjax.nnx.hooks import Controls, hooked, is_packed, kind_of, modules, stack_shape
+from mxjax.nnx.paths import joined, walk
 from mxjax.nnx.subclassing import own_class
 
 ATTRIBUTE = "own_matmuls"
@@ -116,7 +115,7 @@ def included(model: nnx.Module) -> list[Included]:
         for name, recipe in reach.weights:
             holder, variable = held[name]
             if not (kind_of(holder) and holder.kernel is variable):
-                full, partly = f"{path}.{name}".lstrip("."), reach.enabled is not None
+                full, partly = joined(path, name), reach.enabled is not None
                 new = Included(full, holder, variable, recipe, set(), partly)
                 found.setdefault(id(variable), new).uses.update(_known(module)[name])
     return list(found.values())
@@ -175,11 +174,6 @@ def _traced(reach: Reach, method: Any, module: Any, args: Any, kwargs: Any) -> A
     )
     nnx.update((module, args, kwargs), changed)
     return result
-
-
-def is_packed(x: Any) -> bool:
-    """Whether `x` is a variable of packed weights."""
-    return isinstance(x, nnx.Variable) and isinstance(x.get_raw_value(), MXArray)
 
 
 def stored(variable: Any, recipe: Recipe) -> Stored:

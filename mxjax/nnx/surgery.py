@@ -22,12 +22,13 @@ from mxjax.nnx.hooks import (
     hook_name,
     hook_of,
     is_frozen,
+    is_packed,
     kind_of,
     stack_shape,
 )
 from mxjax.nnx.including import Survey
 from mxjax.nnx.planning import Options, Plan
-from mxjax.nnx.reaching import Reach, converted, included, is_packed, reach_of, stack_of
+from mxjax.nnx.reaching import Reach, converted, included, reach_of, stack_of
 from mxjax.nnx.sharing import link, succeed
 from mxjax.nnx.streams import new_stream, source_key
 from mxjax.nnx.subclassing import wrap

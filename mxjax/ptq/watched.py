@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    """One call's inputs `[..., tokens, in]`; and for experts, the owner of each tile of them."""
+    """One call's inputs `[..., tokens, in]`; and for experts, the owner of each token."""
 
     inputs: Any
     owners: Any
