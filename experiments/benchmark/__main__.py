@@ -10,9 +10,9 @@ import jax
 import typer
 
 import mxjax as mx
-from experiments.benchmark import survey, watching, waves
+from experiments.benchmark import cards, survey, watching, waves
 from experiments.benchmark.contestants import Case
-from experiments.benchmark.timing import Arena, Timing
+from experiments.benchmark.timing import Arena, Timing, label, rate
 from experiments.recipes import RECIPES
 from mxjax.cli.output import print_table, progress
 
@@ -49,10 +49,6 @@ INSTRUCTIONS = [
     ("wmma_scale_f32_16x16x128_f8f6f4", "matmul"),
     ("wmma_scale16_f32_32x16x128_f4", "matmul"),
 ]
-
-
-def label(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:
@@ -137,10 +133,6 @@ def experts() -> None:
 
 def monitor() -> None:
     show("A training step with a monitor, over one without.", list(watching.monitor()))
-
-
-def rate(shape: tuple[int, ...], milliseconds: float) -> float:
-    return math.prod(shape) / milliseconds / 1e6
 
 
 def simulated(arena: Arena, case: Case) -> float:
@@ -274,11 +266,27 @@ def wide() -> None:
     show("mxjax compare, in a process of its own.", survey.comparisons())
 
 
+def bandwidth() -> None:
+    show(
+        f"Milliseconds for {label(cards.TENSOR)} values. Bandwidth counts the input and the output "
+        "once, and is over that of negating the tensor.",
+        list(cards.quantisers()),
+    )
+
+
+def card() -> None:
+    show("A dense layer on bfloat16, forward and backward.", list(cards.layers()))
+    show("Billions of multiply-adds a second, jitted.", list(cards.units(UNITS)))
+
+
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time any of: quantize layer step matmul matmul16 isa convert wide experts monitor."""
+    """Time any of: quantize layer step matmul matmul16 isa convert wide experts monitor.
+
+    The parts bandwidth and card have sizes for a GPU, and are the default on one.
+    """
     # The last two run in this process, whose peak memory any later one would inherit.
     every = (quantize, layer, step, matmul, matmul16, isa, convert, wide, experts, monitor)
-    known = {part.__name__: part for part in every}
+    known = {part.__name__: part for part in (*every, bandwidth, card)}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
     # On a GPU, several processes must share its memory.
@@ -287,8 +295,9 @@ def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     print(
         jax.devices()[0].device_kind, *(f"{name} {version(name)}" for name in libraries), sep=", "
     )
-    for name in parts or known:
-        known[name]()
+    default = every if jax.default_backend() == "cpu" else (bandwidth, card)
+    for part in [known[name] for name in parts] if parts else default:
+        part()
 
 
 if __name__ == "__main__":

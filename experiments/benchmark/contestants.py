@@ -13,24 +13,51 @@ MATMUL = (((1,), (0,)), ((), ()))
 
 
 class Case(NamedTuple):
-    """`shape` is a tensor's; M, K and N; a number of waves; or a transformer's width."""
+    """One piece of work.
+
+    Attributes:
+        shape: A tensor's; M, K and N; a number of waves; or a transformer's width.
+        dtype: Of a tensor, or of a layer's operands.
+        calls: How many are queued before waiting, to keep a GPU busy.
+    """
 
     work: str
     format: str
     shape: tuple[int, ...]
     axis: int = -1
     hardware: Any = None
+    dtype: str = "float32"
+    calls: int = 1
 
 
+class Queued(NamedTuple):
+    """A call that returns before its work is done, and how to wait for the result."""
+
+    start: Run
+    wait: Callable[[Any], Any]
+
+    def __call__(self, calls: int = 1) -> Any:
+        for _ in range(calls):
+            result = self.start()
+        return self.wait(result)
+
+
+@functools.lru_cache(maxsize=3)
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def _array(case: Case, *shape: int, seed: int = 0) -> Any:
+    import jax
+
+    return jax.device_put(normal(*shape, seed=seed)).astype(case.dtype)
 
 
 def _jax_run(function: Callable[..., Any], *args: Any, jit: bool = True) -> Run:
     import jax
 
     function, args = jax.jit(function) if jit else function, jax.device_put(args)
-    return lambda: jax.block_until_ready(function(*args))
+    return Queued(lambda: function(*args), jax.block_until_ready)
 
 
 def _layer(dot: Callable[..., Any], case: Case, jit: bool = True) -> Run:
@@ -41,7 +68,8 @@ def _layer(dot: Callable[..., Any], case: Case, jit: bool = True) -> Run:
         return y, pull(dy)
 
     m, k, n = case.shape
-    return _jax_run(step, normal(m, k), normal(k, n, seed=1), normal(m, n, seed=2), jit=jit)
+    shapes = enumerate([(m, k), (k, n), (m, n)])
+    return _jax_run(step, *(_array(case, *shape, seed=i) for i, shape in shapes), jit=jit)
 
 
 def _step(case: Case, change: Callable[[Any], Any]) -> Run:
@@ -61,7 +89,7 @@ def float32(case: Case) -> Run:
         return _layer(dot, case)
     if case.work == "matmul":
         return _jax_run(lambda x, w: dot(x, w, MATMUL), *_matrices(case))
-    return _jax_run(lambda x: -x, normal(*case.shape))
+    return _jax_run(lambda x: -x, _array(case, *case.shape))
 
 
 def _matrices(case: Case) -> tuple[np.ndarray, np.ndarray]:
@@ -109,7 +137,7 @@ def mxjax(case: Case, jit: bool = True) -> Run:
         )
         a, b = mx.quantize(x, quantizer), mx.quantize(w, quantizer, axis=0)
         return _jax_run(functools.partial(mx.scaled_matmul, hardware=case.hardware), a, b, jit=jit)
-    x, noisy = normal(*case.shape), mx.Quantizer(format, rounding="stochastic")
+    x, noisy = _array(case, *case.shape), mx.Quantizer(format, rounding="stochastic")
     if case.work == "dequantize":
         return _jax_run(mx.dequantize, mx.quantize(x, format, axis), jit=jit)
     if case.work == "stochastic":
@@ -174,7 +202,7 @@ def qwix(case: Case) -> Run | None:
         axis = case.axis % 2
         return qwix.quantize(x, case.format, channelwise_axes=[1 - axis], tiled_axes={axis: block})
 
-    x = normal(*case.shape)
+    x = _array(case, *case.shape)
     if case.work == "dequantize":
         return _jax_run(qwix.dequantize, _jax_run(quantize, x)())
     both = case.work == "fake_quantize"
@@ -187,8 +215,8 @@ def torchao(case: Case, compiled: bool = False) -> Run | None:
 
     if case.axis != -1 or case.shape[-1] % 32:
         return None
-    gpu = torch.cuda.is_available()
-    x = torch.from_numpy(normal(*case.shape)).to("cuda" if gpu else "cpu")
+    gpu, dtype = torch.cuda.is_available(), getattr(torch, case.dtype)
+    x = torch.from_numpy(normal(*case.shape)).to("cuda" if gpu else "cpu").to(dtype)
     elements = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
 
     def quantize() -> Any:
@@ -201,17 +229,12 @@ def torchao(case: Case, compiled: bool = False) -> Run | None:
     run: Run = {
         "quantize": quantize,
         "dequantize": lambda: stored.dequantize(torch.float32),
-        "fake_quantize": lambda: quantize().dequantize(torch.float32),
+        "fake_quantize": lambda: quantize().dequantize(dtype),
     }[case.work]
     if compiled:
         torch.compiler.reset()  # Or it stops compiling once it has seen a few cases.
         run = torch.compile(run, dynamic=False)
-
-    def run_and_wait() -> None:
-        run()
-        torch.cuda.synchronize()
-
-    return run_and_wait if gpu else run
+    return Queued(run, lambda _: gpu and torch.cuda.synchronize())
 
 
 def torchao_compiled(case: Case) -> Run | None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 import multiprocessing
 import resource
 import statistics
@@ -29,6 +30,15 @@ class Timing(NamedTuple):
     peak: float
 
 
+def label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def rate(shape: tuple[int, ...], milliseconds: float) -> float:
+    """Billions of multiply-adds a second."""
+    return math.prod(shape) / milliseconds / 1e6
+
+
 def _timed(run: Run) -> tuple[float, Any]:
     start = time.perf_counter()
     result = run()
@@ -44,11 +54,13 @@ def _prepared(name: str, case: Case) -> tuple[Run, float] | None:
 def _round(name: str, case: Case) -> Timing | None:
     if (prepared := _prepared(name, case)) is None:
         return None
+    run: Any = prepared[0]
     times: list[float] = []
     while sum(times) < 1000 * ROUND_SECONDS:
-        times.append(_timed(prepared[0])[0])
+        times.append(_timed(run if case.calls == 1 else functools.partial(run, case.calls))[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Timing(statistics.median(times), prepared[1], getattr(prepared[0], "mebibytes", peak))
+    warm = statistics.median(times) / case.calls
+    return Timing(warm, prepared[1], getattr(run, "mebibytes", peak))
 
 
 def _once(name: str, case: Case) -> tuple[float, np.ndarray]:
