@@ -1,9 +1,13 @@
 """Causal attention, with shared heads, a sliding window and sinks."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 BLOCK, MOST_BLOCKS = 128, 4  # More blocks skip more of the masked half, and take longer to compile.
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 def attend(q: Array, k: Array, v: Array, window: int | None, sinks: Array | None) -> Array:
@@ -27,13 +31,13 @@ def attend(q: Array, k: Array, v: Array, window: int | None, sinks: Array | None
         behind = jnp.arange(start, end)[:, None] - jnp.arange(first, end)[None, :]
         seen = (behind >= 0) & (behind < (window or length))
         queries, keys, values = q[..., start:end, :], k[:, :, first:end], v[:, :, first:end]
-        logits = jnp.einsum("bhgqd,bhkd->bhgqk", queries, keys, preferred_element_type=jnp.float32)
+        logits = _einsum("bhgqd,bhkd->bhgqk", queries, keys, preferred_element_type=jnp.float32)
         logits = jnp.where(seen[None, None, None], logits, -jnp.inf)
         top = logits.max(-1, keepdims=True)
         top = lax.stop_gradient(top if sink is None else jnp.maximum(top, sink))
         weights = jnp.exp(logits - top)
         total = weights.sum(-1, keepdims=True) + (0 if sink is None else jnp.exp(sink - top))
-        mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), values)
+        mixed = _einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), values)
         return mixed / total.astype(v.dtype)
 
     step = max(BLOCK, -(-length // MOST_BLOCKS))

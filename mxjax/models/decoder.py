@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from mxjax.models.architecture import Architecture
-from mxjax.models.layer import Layer, norm_of, run
+from mxjax.models.layer import Layer, norm_of, plain_linear, run
 from mxjax.models.sharding import compiled
 
 
@@ -49,7 +49,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([Layer(a, i, dtype=dtype, rngs=rngs) for i in range(a.depth)])
         self.norm = norm_of(a, a.width, dtype, rngs)
         if not a.tied:
-            self.lm_head = nnx.Linear(a.width, a.vocabulary, use_bias=False, **options)
+            self.lm_head = plain_linear(a.width, a.vocabulary, use_bias=False, **options)
 
     @property
     def kept(self) -> list[str]:
@@ -89,7 +89,8 @@ def _embed(tables: tuple[nnx.Embed, ...], tokens: Array) -> Array:
 def predict(head: tuple[Any, Any], x: Array) -> Array:
     """The logits that a model's `head` gives."""
     norm, output = head
-    return output.attend(norm(x)) if isinstance(output, nnx.Embed) else output(norm(x))
+    with jax.default_matmul_precision("highest"):  # `attend` has no argument for it.
+        return output.attend(norm(x)) if isinstance(output, nnx.Embed) else output(norm(x))
 
 
 def checked_tokens(tokens: Any, architecture: Architecture) -> Any:

@@ -92,7 +92,7 @@ class Experts(nnx.Linear):
 def _plain(rows: Array, kernel: Array, sizes: Array) -> Array:
     """JAX's own is what `transform` replaces, but on a CPU it multiplies by every expert."""
     if REWRITING.value:
-        return lax.ragged_dot(rows, kernel.astype(rows.dtype), sizes)
+        return lax.ragged_dot(rows, kernel.astype(rows.dtype), sizes, "highest")
     return ragged(rows, kernel, sizes, None, rows.dtype, Recipe(), None)
 
 

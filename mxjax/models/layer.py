@@ -15,6 +15,9 @@ from mxjax.models.attention import attend
 from mxjax.models.experts import Experts, Routing
 from mxjax.models.sharding import compiled
 
+# By default, a GPU would round float32 operands to TF32.
+plain_linear = functools.partial(nnx.Linear, precision="highest")
+
 
 class Group(NamedTuple):
     """Linear layers that read one input.
@@ -92,12 +95,12 @@ class Layer(nnx.Module):
         for group, bias, (inputs, outputs) in zip(self.groups, a.biases, sizes, strict=True):
             if not group.adds:
                 self._put(next(norms), norm_of(a, a.width, dtype, rngs))
-            kind: Any = functools.partial(Experts, a.experts) if group.routed else nnx.Linear
+            kind: Any = functools.partial(Experts, a.experts) if group.routed else plain_linear
             for path, size in zip(group.paths, outputs, strict=True):
                 self._put(path, kind(inputs, size, use_bias=bias, param_dtype=dtype, rngs=rngs))
         if a.routed[index]:
             options: Any = {"use_bias": a.biases[2], "param_dtype": dtype, "rngs": rngs}
-            self._put(a.wiring.router, nnx.Linear(a.width, a.experts, **options))
+            self._put(a.wiring.router, plain_linear(a.width, a.experts, **options))
         for name in ("q_norm", "k_norm") if a.head_norms else ():
             setattr(self._attention, name, norm_of(a, a.head_size, dtype, rngs))
         if a.sinks:

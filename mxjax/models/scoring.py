@@ -1,6 +1,7 @@
 """Perplexity, and how far a model's predictions are from another's."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,14 +17,13 @@ from mxjax.models.census import Census
 from mxjax.models.decoder import Decoder, checked_tokens, predict
 from mxjax.models.layer import run
 from mxjax.models.loading import Streamed
-from mxjax.models.sharding import compiled
+from mxjax.models.sharding import batch_tokens, compiled
 from mxjax.nnx.hooks import hooked
 
 Model = Decoder | Streamed
 Progress = Callable[[Sequence[int]], Iterable[int]]
 
-BATCH = 1024  # Tokens that pass through a layer at once, unless a window is longer.
-LOGITS = 1 << 24  # The most that are held at once, for each model.
+LOGITS = 1 << 14  # For each token of a batch, the most that are held at once for each model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Pass(NamedTuple):
         windows, length = tokens.shape
         if length < 2:
             raise ValueError("A window of one token predicts nothing. Use a length of 2 or more.")
-        size = _even_share(windows, BATCH // length)
+        size = _even_share(windows, batch_tokens() // length)
         starts = range(0, windows, size)
         batches = [np.asarray(model.embed(tokens[i : i + size, :-1])) for i in starts]
         layer: Any = None
@@ -142,7 +142,7 @@ class Pass(NamedTuple):
         targets, heads = self.tokens[:, 1:], [p.head for p in passes]
         output = heads[0][1]
         vocabulary = output.num_embeddings if isinstance(output, nnx.Embed) else output.out_features
-        size = _even_share(targets.size, min(LOGITS // vocabulary, BATCH))
+        size = _even_share(targets.size, batch_tokens() * min(LOGITS, vocabulary) // vocabulary)
         parts = []
         for start in progress(range(0, targets.size, size)):
             # The last part wraps round, to keep its shape.
@@ -179,11 +179,15 @@ def _measure(heads: list[Any], batch: tuple[Array, list[Array]]) -> Array:
     """Each token's loss; with a reference, also the KL, the agreement and the loss change."""
     targets, residuals = batch
     logits = [predict(head, x) for head, x in zip(heads, residuals, strict=True)]
-    # Token by token, every pass over the vocabulary stays in the cache.
-    return jax.lax.map(lambda row: _measure_one(*row), (targets, logits)).T
+    # Token by token, every pass over the vocabulary stays in a CPU's cache.
+    in_turn = functools.partial(jax.lax.map, _measure_one)
+    return jax.lax.platform_dependent(
+        (targets, logits), cpu=in_turn, default=jax.vmap(_measure_one)
+    ).T
 
 
-def _measure_one(target: Array, logits: list[Array]) -> Array:
+def _measure_one(token: tuple[Array, list[Array]]) -> Array:
+    target, logits = token
     q, *base = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in logits)
     if not base:
         return -q[target, None]

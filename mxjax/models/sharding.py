@@ -10,6 +10,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mxjax.nnx.placement import on_explicit_mesh
 
+# On a CPU, more tokens leave the cache. Elsewhere, fewer take less time than the call itself.
+CPU_BATCH, DEVICE_BATCH = 1024, 8192
+
+
+def batch_tokens() -> int:
+    """How many tokens are to pass through a layer at once, unless a window is longer."""
+    return CPU_BATCH if jax.default_backend() == "cpu" else DEVICE_BATCH
+
 
 def shard(outline: nnx.Module, mesh: Mesh) -> None:
     """Gives abstract variables their shardings: outputs over the last axis, if it divides them.

@@ -21,12 +21,11 @@ from mxjax._src.quantize.ops import dequantize, fake_quantize
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax.models import Layer
 from mxjax.models.layer import Group, State, groups_of
+from mxjax.models.sharding import batch_tokens
 from mxjax.nnx import revert
 from mxjax.nnx.hooks import hooked
 from mxjax.ptq.fitting import Fitted, Settings, fit
 from mxjax.ptq.moments import Moments, accumulate, accumulate_rows, compiled, input_scale
-
-BATCH_TOKENS = 1024  # More leave the processor's cache.
 
 
 class Choice(NamedTuple):
@@ -64,7 +63,7 @@ def all_groups(model: Any) -> list[tuple[Group, ...]]:
 def in_batches(tokens: np.ndarray) -> list[np.ndarray]:
     """Windows `[count, length]` in batches of one size."""
     count, length = tokens.shape
-    size = next(n for n in range(max(BATCH_TOKENS // length, 1), 0, -1) if count % n == 0)
+    size = next(n for n in range(max(batch_tokens() // length, 1), 0, -1) if count % n == 0)
     return np.split(tokens, count // size)
 
 

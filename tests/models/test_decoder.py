@@ -26,6 +26,15 @@ def test_one_layer_is_traced_however_many_there_are(tmp_path, monkeypatch):
     assert len(traces) == 1
 
 
+@pytest.mark.parametrize("config", [LLAMA | {"tie_word_embeddings": True}, MIXTRAL])
+def test_no_matmul_is_left_to_a_gpus_tf32(config):
+    model = nnx.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0)))
+    traced = jax.jit(lambda model: model(INPUTS)).trace(model)
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    dots = [line for line in lines if "dot_general" in line]
+    assert len(dots) > 9 and all("HIGHEST, HIGHEST" in line for line in dots)
+
+
 @pytest.mark.exhaustive
 def test_the_steps_show_what_each_group_multiplies(mixtral):
     layer, x = models.load(mixtral).layers[0], normal(2, 8, 64)

@@ -7,8 +7,10 @@ import math
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import special, stats
 from typer.testing import CliRunner
 
@@ -16,9 +18,10 @@ import mxjax as mx
 from mxjax import checkpoint, models
 from mxjax import nnx as mxnn
 from mxjax.cli import app
-from mxjax.models import scoring
+from mxjax.models import scoring, sharding
 from tests.models import folders
 from tests.models.folders import LLAMA, TOKENS
+from tests.support import normal
 
 TEXT = "Un café, s'il vous plaît.\nMerci !\n" * 3
 SIZES = ("--windows", "4", "--length", "17")
@@ -42,7 +45,7 @@ def rows(*arguments):
 
 
 def test_scores_are_their_definitions(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring, "LOGITS", 256 * 25)  # Parts that straddle windows, and wrap.
+    monkeypatch.setattr(scoring, "LOGITS", 6)  # Parts that straddle windows, and wrap.
     model, other = models.load(llama), models.stream(folders.write(tmp_path / "other", seed=1))
     q, p = (special.log_softmax(np.float64(m(TOKENS[:, :-1])), -1) for m in (model, other))
     loss, base = (-np.take_along_axis(x, TOKENS[:, 1:, None], -1)[..., 0] for x in (q, p))
@@ -56,6 +59,14 @@ def test_scores_are_their_definitions(llama, tmp_path, monkeypatch):
     assert score == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_only_a_cpu_scores_token_by_token(platform):
+    head = nnx.eval_shape(lambda: models.Decoder(LLAMA, rngs=nnx.Rngs(0))).head
+    traced = jax.jit(scoring._measure).trace([head], (TOKENS[0], [normal(17, 64)]))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("stablehlo.while" in text) == (platform == "cpu")
+
+
 @pytest.mark.exhaustive
 def test_no_token_sees_a_later_one_or_another_window(mixtral, monkeypatch):
     model = models.load(mixtral, activations="nvfp4")
@@ -65,7 +76,7 @@ def test_no_token_sees_a_later_one_or_another_window(mixtral, monkeypatch):
         tokens[window, :start] = TOKENS[window, :start]
         found = scoring.Pass.of(model, tokens).by_token()[0]
         np.testing.assert_array_equal(found[window, : start - 1], expected[window, : start - 1])
-    monkeypatch.setattr(scoring, "BATCH", 2 * 17)
+    monkeypatch.setattr(sharding, "CPU_BATCH", 2 * 17)
     found = scoring.Pass.of(model, TOKENS).by_token()[0]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
