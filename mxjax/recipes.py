@@ -1,4 +1,7 @@
-"""Published training recipes. Each runs its quantised matmuls on the `hardware` it is given."""
+"""Published training recipes. Each runs its quantised matmuls on the `hardware` it is given.
+
+`H16` is `Hadamard(16)`, and so on.
+"""
 
 from mxjax._src.training.recipes import (
     deepseek,

@@ -343,7 +343,31 @@ def test_layout():
         assert layout(wrong).exit_code == 1 and hint in layout(wrong).stderr
 
 
-def test_the_manual_lists_every_instruction():
-    table = CliRunner().invoke(app, ["instructions"]).stdout
-    page = (Path(__file__).parents[1] / "docs/instructions.md").read_text()
-    assert table.count("`") == 2 * len(isa.INSTRUCTIONS) and table in page
+def instructions(words="", columns=80):
+    return CliRunner(env={"COLUMNS": str(columns)}).invoke(app, ["instructions", *words.split()])
+
+
+def listed(words):
+    return re.findall(r"\b(?:cvt|prng|mfma|wmma)_\w+", instructions(words).stdout)
+
+
+@pytest.mark.parametrize("columns", [50, 80])
+def test_instructions_fit_the_terminal(columns):
+    for words in ("", "wmma", "sr_pk8"):
+        assert 40 < max(map(len, instructions(words, columns).stdout.splitlines())) <= columns
+
+
+def test_instructions_are_filtered():
+    assert sorted(listed("")) == sorted(op.name for op in isa.INSTRUCTIONS)
+    assert listed("V_CVT_PK_FP8_F32") == ["cvt_pk_fp8_f32"]
+    assert listed("silicon cvt*fp4") == ["cvt_scalef32_pk_fp4_f32"]
+    assert listed("gfx1250 prng") == ["prng_b32"]
+    result = instructions("gfx950 wmma")
+    assert (result.exit_code, result.stdout) == (1, "") and "'gfx950 wmma'" in result.stderr
+
+
+def test_instructions_show_signatures_and_evidence():
+    text = " ".join(instructions("cvt_scalef32_sr_fp8_f32").stdout.split())
+    assert "gfx950 (silicon): cvt_scalef32_sr_fp8_f32(x, scale, seed, *, old=0, sel=0," in text
+    assert isa.gfx950.cvt_scalef32_sr_fp8_f32.basis.unknown in text
+    assert "seed: uint32" in text and "seed: uint32" not in instructions("fp8").stdout

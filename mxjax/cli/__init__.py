@@ -10,12 +10,15 @@ from mxjax.cli import probe
 from mxjax.cli.compare import compare
 from mxjax.cli.convert import convert
 from mxjax.cli.eval import evaluate
-from mxjax.cli.instructions import instructions, layout
+from mxjax.cli.instructions import instructions
+from mxjax.cli.layout import layout
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (compare, convert, layout, instructions):
-    app.command()(command)
+app.command()(compare)
 app.command("eval")(evaluate)
+app.command()(convert)
+app.command()(instructions)
+app.command()(layout)
 app.add_typer(probe.app, name="probe")
 
 

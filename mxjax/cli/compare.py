@@ -55,7 +55,7 @@ def compare(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
-    """Measure the error of each format on your tensors, and of each device's arithmetic."""
+    """Measure each format's and device's error on your tensors."""
     if source is None and revision is not None:
         fail("--revision needs a Hugging Face model. Give one as owner/name, or leave it out.")
     with reporting_errors():

@@ -58,7 +58,10 @@ def convert(
         bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")
     ] = False,
 ) -> None:
-    """Quantise a model's linear layers and experts, for transformers and vLLM to load."""
+    """Quantise a model for transformers and vLLM to load.
+
+    Its linear layers and experts are quantised, and the report says what was kept.
+    """
     options: dict[str, Any] = {
         "exclude": exclude or (),
         "include": include or (),

@@ -58,7 +58,10 @@ def evaluate(
     revision: Annotated[str | None, typer.Option(help="A Hub model's branch or commit.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Score a language model on a text: as it is, and in each combination of the given options."""
+    """Score a language model on a text, in each format.
+
+    There is a row for the model as it is, and one for each combination of the given options.
+    """
     from mxjax import models  # Flax is slow to import, and most commands do without it.
     from mxjax.models.loading import fetch
     from mxjax.models.text import read_text, tokenizer_of, windows_of

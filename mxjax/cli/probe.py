@@ -23,9 +23,12 @@ def make(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     target: Annotated[str, typer.Option(help=f"One of: {', '.join(TARGETS)}.")],
     rows: Annotated[int, typer.Option(help="For each instruction and pair of formats.")] = ROWS,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="For the random rows.")] = 0,
 ) -> None:
-    """Write the inputs, and a runner that needs only PyTorch and Triton."""
+    """Write the inputs, and a runner for the GPU.
+
+    The runner needs only PyTorch and Triton.
+    """
     with working("Drawing rows"):
         probe.make(target, folder, rows=rows, seed=seed)
     print(f"Copy {str(folder)!r} to the machine with the GPU, and in it run: python run.py")
@@ -40,7 +43,7 @@ def fit(
     instructions: Annotated[str, typer.Option(help="A glob, such as '*16x16*'.")] = "*",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model file.")] = False,
 ) -> None:
-    """Infer a model from a capture, verify it on other rows, and save it."""
+    """Infer a model from a capture, verify it, and save it."""
     with working("Fitting"):
         beside = capture / "capture.zip" if capture.is_dir() else capture
         output = output or beside.with_name(f"{beside.stem}.json")
@@ -66,7 +69,7 @@ def check(
         typer.Option("--hardware", help="A model's name or file. Default: the capture's target."),
     ] = None,
 ) -> None:
-    """Compare a capture with a built-in model, and its conversions with mxjax.isa."""
+    """Compare a capture with a model, and with mxjax.isa."""
     with working("Comparing"):
         is_file = model is not None and model not in hardware.MODELS and Path(model).suffix
         report = probe.check(capture, hardware.load(model) if model and is_file else model)

@@ -15,6 +15,7 @@ INSTRUCTIONS = tuple(
     for value in vars(chip).values()
     if isinstance(value, Instruction)
 )
+"""Every instruction of both chips."""
 
 __all__ = [
     "INSTRUCTIONS",

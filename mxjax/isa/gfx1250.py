@@ -1,5 +1,7 @@
 """gfx1250 (CDNA5), with waves of 32 lanes. A conversion names its result, then its source."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -91,42 +93,15 @@ cvt_scale_pk8_bf16_fp4 = _widen("cvt_scale_pk8_bf16_fp4")
 
 prng_b32 = Prng("prng_b32", "gfx1250", _PRNG)
 
-wmma_scale_f32_16x16x128_f8f6f4 = ScaledWMMA(
-    "wmma_scale_f32_16x16x128_f8f6f4",
-    "gfx1250",
-    _MATRIX,
-    shape=(16, 16, 128),
-    wave=32,
-    c_run=8,
-    block=32,
+_wmma = functools.partial(ScaledWMMA, target="gfx1250", basis=_MATRIX, wave=32, c_run=8)
+_wmma16 = functools.partial(_wmma, block=16)
+
+wmma_scale_f32_16x16x128_f8f6f4 = _wmma("wmma_scale_f32_16x16x128_f8f6f4", shape=(16, 16, 128))
+wmma_scale_f32_32x16x128_f4 = _wmma("wmma_scale_f32_32x16x128_f4", shape=(32, 16, 128))
+wmma_scale16_f32_16x16x128_f8f6f4 = _wmma16(
+    "wmma_scale16_f32_16x16x128_f8f6f4", shape=(16, 16, 128)
 )
-wmma_scale_f32_32x16x128_f4 = ScaledWMMA(
-    "wmma_scale_f32_32x16x128_f4",
-    "gfx1250",
-    _MATRIX,
-    shape=(32, 16, 128),
-    wave=32,
-    c_run=8,
-    block=32,
-)
-wmma_scale16_f32_16x16x128_f8f6f4 = ScaledWMMA(
-    "wmma_scale16_f32_16x16x128_f8f6f4",
-    "gfx1250",
-    _MATRIX,
-    shape=(16, 16, 128),
-    wave=32,
-    c_run=8,
-    block=16,
-)
-wmma_scale16_f32_32x16x128_f4 = ScaledWMMA(
-    "wmma_scale16_f32_32x16x128_f4",
-    "gfx1250",
-    _MATRIX,
-    shape=(32, 16, 128),
-    wave=32,
-    c_run=8,
-    block=16,
-)
+wmma_scale16_f32_32x16x128_f4 = _wmma16("wmma_scale16_f32_32x16x128_f4", shape=(32, 16, 128))
 
 _WIDENINGS = {
     (op.element, op.dtype): op
@@ -136,7 +111,17 @@ _WIDENINGS = {
 
 
 def scale_sources(format: str | int, scale_sel: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each lane of a `cvt_scale_pk*` instruction, the lane and the byte that hold its scale."""
+    """Returns the lane and the byte that hold each lane's scale, in a `cvt_scale_pk*`.
+
+    Raises:
+        ValueError: If the format is unknown, or has no such `scale_sel`.
+
+    Examples:
+        >>> from mxjax.isa import gfx1250
+        >>> lanes, bytes_ = gfx1250.scale_sources("e2m1", scale_sel=1)
+        >>> print(lanes[::16], bytes_[::16])
+        [16 16] [0 1]
+    """
     bits = element_named("scale_sources", "format", format).bits
     return widen.scale_sources(bits, scale_sel, "scale_sources")
 
@@ -149,14 +134,18 @@ def scale_sel(
     *,
     as_mlir_lowers: bool = False,
 ) -> int:
-    """The `scale_sel` for the attributes of MLIR's `amdgpu.scaled_ext_packed_matrix`.
+    """Returns the `scale_sel` for the attributes of MLIR's `amdgpu.scaled_ext_packed_matrix`.
 
     By default it is the value that makes the hardware do what MLIR's documentation describes.
     MLIR's lowering appears to emit other values, which `as_mlir_lowers` gives.
 
+    Raises:
+        ValueError: If MLIR does not allow these attributes for this format.
+
     Examples:
-        >>> scale_sel("e2m1", 32, 16, 0), scale_sel("e2m1", 32, 16, 0, as_mlir_lowers=True)
-        (1, 4)
+        >>> from mxjax.isa import gfx1250
+        >>> gfx1250.scale_sel("e2m1", block_size=32, first_scale_lane=16)
+        1
     """
     element = element_named("scale_sel", "format", format)
     fine = selector("scale_sel", "block_size", block_size, (16, 32)) == 16
@@ -195,6 +184,19 @@ def scaled_ext_packed_matrix(
         block_size: 16 or 32.
         first_scale_lane: 0 or 16: the half of the wave that holds the scales.
         first_scale_byte: The byte that lanes 0 to 15 use.
+
+    Returns:
+        `[..., 32, elements]`, of `dtype`.
+
+    Raises:
+        TypeError: If `dtype` is another type, or an operand is not uint32.
+        ValueError: If a shape is wrong, or MLIR does not allow these attributes for this format.
+
+    Examples:
+        >>> from mxjax.isa import gfx1250
+        >>> ones, scales = [[0x22222222]] * 32, [0x807F] * 32
+        >>> print(gfx1250.scaled_ext_packed_matrix(ones, scales, format="e2m1")[::16, 0])
+        [1. 2.]
     """
     select = scale_sel(format, block_size, first_scale_lane, first_scale_byte)
     key = element_named("scaled_ext_packed_matrix", "format", format), jnp.dtype(dtype)

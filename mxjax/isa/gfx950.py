@@ -1,5 +1,7 @@
 """gfx950 (CDNA4), with waves of 64 lanes. A conversion names its result, then its source."""
 
+import functools
+
 from mxjax.isa.instruction import Basis
 from mxjax.isa.matrix import MFMA, ScaledMFMA
 from mxjax.isa.narrow import Narrow, StochasticNarrow, UnscaledNarrow, UnscaledStochasticNarrow
@@ -106,15 +108,10 @@ cvt_pk_f32_bf8 = _plain_widen("cvt_pk_f32_bf8")
 
 prng_b32 = Prng("prng_b32", "gfx950", _PRNG)
 
-mfma_scale_f32_16x16x128_f8f6f4 = ScaledMFMA(
-    "mfma_scale_f32_16x16x128_f8f6f4", "gfx950", _MATRIX, shape=(16, 16, 128), wave=64, c_run=4
-)
-mfma_scale_f32_32x32x64_f8f6f4 = ScaledMFMA(
-    "mfma_scale_f32_32x32x64_f8f6f4", "gfx950", _MATRIX, shape=(32, 32, 64), wave=64, c_run=4
-)
-mfma_f32_16x16x128_f8f6f4 = MFMA(
-    "mfma_f32_16x16x128_f8f6f4", "gfx950", _MATRIX, shape=(16, 16, 128), wave=64, c_run=4
-)
-mfma_f32_32x32x64_f8f6f4 = MFMA(
-    "mfma_f32_32x32x64_f8f6f4", "gfx950", _MATRIX, shape=(32, 32, 64), wave=64, c_run=4
-)
+_scaled = functools.partial(ScaledMFMA, target="gfx950", basis=_MATRIX, wave=64, c_run=4)
+_unscaled = functools.partial(MFMA, target="gfx950", basis=_MATRIX, wave=64, c_run=4)
+
+mfma_scale_f32_16x16x128_f8f6f4 = _scaled("mfma_scale_f32_16x16x128_f8f6f4", shape=(16, 16, 128))
+mfma_scale_f32_32x32x64_f8f6f4 = _scaled("mfma_scale_f32_32x32x64_f8f6f4", shape=(32, 32, 64))
+mfma_f32_16x16x128_f8f6f4 = _unscaled("mfma_f32_16x16x128_f8f6f4", shape=(16, 16, 128))
+mfma_f32_32x32x64_f8f6f4 = _unscaled("mfma_f32_32x32x64_f8f6f4", shape=(32, 32, 64))

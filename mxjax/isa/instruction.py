@@ -26,7 +26,18 @@ class Basis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Instruction:
-    """A function of registers, under the ISA's name in lower case and without `v_`."""
+    """A function of registers, under the ISA's name in lower case and without `v_`.
+
+    Attributes:
+        name: Such as `"cvt_scalef32_pk_fp4_f32"`.
+        target: `"gfx950"` or `"gfx1250"`.
+        basis: Its `evidence`, the `source` of that, and what is still `unknown`.
+
+    Examples:
+        >>> from mxjax import isa
+        >>> isa.gfx950.cvt_scalef32_pk_fp4_f32
+        <gfx950.cvt_scalef32_pk_fp4_f32 (silicon)>
+    """
 
     name: str
     target: Target
@@ -54,6 +65,11 @@ def selector(owner: object, name: str, value: Any, legal: Collection[int]) -> in
     if not isinstance(value, int | np.integer | np.bool_) or int(value) not in legal:
         raise ValueError(f"{owner}: {name} must be one of {list(legal)}; got {value!r}.")
     return int(value)
+
+
+def mode(owner: object, name: str, value: Any) -> int:
+    """A mode bit, as 0 or 1."""
+    return selector(owner, name, value, (0, 1))
 
 
 def named(owner: object, what: str, value: str | int, table: dict[str, str]) -> str:

@@ -51,6 +51,12 @@ class Layout:
         wave: How many lanes a wave has.
         lanes: Those that hold entries.
         first_slot: The first slot in a lane that does.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> layout = gfx950.mfma_scale_f32_16x16x128_f8f6f4.layouts().a
+        >>> layout.runs(lane=37)
+        [(range(5, 6), range(32, 48)), (range(5, 6), range(96, 112))]
     """
 
     name: str
@@ -83,14 +89,18 @@ class Layout:
         return lane + self.lanes.start, slot + self.first_slot
 
     def locate(self, row: int, column: int) -> Location:
-        """Where an entry is."""
+        """Returns where an entry is.
+
+        Raises:
+            ValueError: If the matrix has no such entry.
+        """
         if row not in range(self.shape[0]) or column not in range(self.shape[1]):
             raise ValueError(f"{self.name} has shape {self.shape}, and no entry [{row}, {column}].")
         lane, slot = (int(x[row, column]) for x in self.places)
         return Location(lane, slot, *divmod(slot * self.bits, 32), self.bits)
 
     def runs(self, lane: int) -> list[tuple[range, range]]:
-        """The rows and columns that a lane holds, as straight runs in the order of its slots."""
+        """Returns the rows and columns that a lane holds, as straight runs in its slots' order."""
         entries = np.argwhere(self.places[0] == lane)
         entries = entries[np.argsort(self.places[1][self.places[0] == lane])]
         breaks = np.flatnonzero(np.abs(np.diff(entries, axis=0)).sum(1) != 1) + 1
@@ -101,7 +111,12 @@ class Layout:
         ]
 
     def to_registers(self, matrix: ArrayLike) -> Array:
-        """Lays out codes, or float32 values for C, as uint32 registers. Unused bits are zero."""
+        """Returns codes, or float32 values for C, as uint32 registers. Unused bits are zero.
+
+        Raises:
+            TypeError: If the entries have another type.
+            ValueError: If the last two axes are not `shape`, or a code is too wide.
+        """
         if self.bits == 32:
             entries = floats(self.name, "the matrix", matrix, "f4")
         else:
@@ -109,14 +124,20 @@ class Layout:
         return _to_registers(self, with_tail(self.name, "the matrix", entries, self.shape))
 
     def from_registers(self, registers: ArrayLike) -> Array:
-        """Undoes `to_registers`."""
-        return _from_registers(self, self.checked("from_registers", registers))
+        """Returns the matrix that `to_registers` would lay out so.
 
-    def checked(self, owner: object, registers: ArrayLike) -> Array:
-        """Registers of the right type and shape for this operand. C's may be float32 too."""
-        if self.bits == 32 and getattr(registers, "dtype", None) == jnp.float32:
-            return floats(owner, self.name, registers, "f4", *self.register_shape)
-        return words(owner, self.name, registers, *self.register_shape)
+        Raises:
+            TypeError: If the registers are not uint32 or, for C, float32.
+            ValueError: If their last axes are not `register_shape`.
+        """
+        return _from_registers(self, as_registers("from_registers", self, registers))
+
+
+def as_registers(owner: object, layout: Layout, registers: ArrayLike) -> Array:
+    """Registers of the right type and shape for this operand. C's may be float32 too."""
+    if layout.bits == 32 and getattr(registers, "dtype", None) == jnp.float32:
+        return floats(owner, layout.name, registers, "f4", *layout.register_shape)
+    return words(owner, layout.name, registers, *layout.register_shape)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -145,7 +166,13 @@ def _from_registers(layout: Layout, registers: Array) -> Array:
 
 
 class Layouts(NamedTuple):
-    """The layouts of all the operands of a matrix instruction. D is laid out as C."""
+    """The layouts of all the operands of a matrix instruction. D is laid out as C.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> print(gfx950.mfma_scale_f32_16x16x128_f8f6f4.layouts().locate("a", 5, 70))
+        lane 5, register 5, bits 23:16; scaled by lane 37, register 0, bits 7:0
+    """
 
     a: Layout
     b: Layout
@@ -154,7 +181,11 @@ class Layouts(NamedTuple):
     scale_b: Layout
 
     def locate(self, operand: str, row: int, column: int) -> Location:
-        """Where an entry of an operand is and, for `"a"` and `"b"`, where its scale is."""
+        """Returns where an entry of an operand is and, for `"a"` and `"b"`, where its scale is.
+
+        Raises:
+            ValueError: If there is no such operand or entry.
+        """
         check_choice("operand", operand, self._fields)
         location = getattr(self, operand).locate(row, column)
         block = self.a.shape[1] // self.scale_a.shape[1]
@@ -172,8 +203,12 @@ def pack_scales(n: int, i: int) -> tuple[int, int] | None:
         The offset of the four and the byte selector, or `None` if there are fewer than four. The
         last window slides back over the one before it; nothing is padded.
 
+    Raises:
+        ValueError: If `i` is not from 0 to `n - 1`.
+
     Examples:
-        >>> pack_scales(3, 2), pack_scales(4, 2), pack_scales(6, 5)
+        >>> from mxjax import isa
+        >>> isa.pack_scales(3, 2), isa.pack_scales(4, 2), isa.pack_scales(6, 5)
         (None, (0, 2), (2, 3))
     """
     if i not in range(n):

@@ -18,12 +18,13 @@ from mxjax._src.units.devices import MODELS
 from mxjax._src.units.dither import AMD_ELEMENTS
 from mxjax._src.units.model import Model
 from mxjax._src.xla.primitive import Primitive
-from mxjax.isa.instruction import Instruction, common_shape, named, selector
-from mxjax.isa.layout import Layout, Layouts
+from mxjax.isa.instruction import Instruction, common_shape, mode, named, selector
+from mxjax.isa.layout import Layout, Layouts, as_registers
 
-SCALE_FORMATS = {
-    name: name for name in ("e8m0", "e5m3", "e4m3")
-}  # In the order of the ISA's codes.
+__all__ = ["MFMA", "MatrixInstruction", "ScaledMFMA", "ScaledWMMA"]
+
+# In the order of the ISA's codes.
+SCALE_FORMATS = {name: name for name in ("e8m0", "e5m3", "e4m3")}
 SCALE_OF_ONE = {"e8m0": 0x7F, "e5m3": 0x78, "e4m3": 0x38}
 
 
@@ -39,6 +40,12 @@ class MatrixInstruction(Instruction):
         wave: Lanes in a wave.
         c_run: Rows in a run of C.
         block: Elements per scale.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> op = gfx950.mfma_scale_f32_32x32x64_f8f6f4
+        >>> op.shape, op.layouts(a_format="e2m1").a.register_shape
+        ((32, 32, 64), (64, 4))
     """
 
     shape: tuple[int, int, int]
@@ -53,7 +60,12 @@ class MatrixInstruction(Instruction):
         a_sel: int = 0,
         b_sel: int = 0,
     ) -> Layouts:
-        """Where each operand sits, for the formats and selectors that the instruction is given."""
+        """Returns where each operand sits, under these formats and selectors.
+
+        Raises:
+            TypeError: If a selector is traced.
+            ValueError: If a format or a selector is not one that the instruction takes.
+        """
         a, b = self._element("a_format", a_format), self._element("b_format", b_format)
         a_sel = selector(self, "a_sel", a_sel, self._selectors(self.shape[0]))
         b_sel = selector(self, "b_sel", b_sel, self._selectors(self.shape[1]))
@@ -90,10 +102,10 @@ class MatrixInstruction(Instruction):
             )
             for side, element, scale in zip("ab", elements, scales, strict=True)
         )
-        model = _model(self.target, selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)))
+        model = _model(self.target, mode(self, "fp16_ovfl", fp16_ovfl))
         model.path(a, b)
         operands = {
-            layout: None if x is None and "scale" in layout.name else layout.checked(self, x)  # type: ignore[arg-type]
+            layout: None if x is None and "scale" in layout.name else as_registers(self, layout, x)  # type: ignore[arg-type]
             for layout, x in zip(layouts, registers, strict=True)
         }
         waves = {
@@ -158,7 +170,8 @@ def _multiply(
     waves = jnp.broadcast_shapes(*(x.shape[:-2] for x in matrices))
     x, w, start, x_scales, w_scales = (jnp.broadcast_to(m, waves + m.shape[-2:]) for m in matrices)
     # The modifier takes the absolute value (2), then negates (1), on the sign bit alone.
-    start = from_bits(to_bits(start) & (MAGNITUDE if c_mod & 2 else -1) ^ SIGN * (c_mod & 1))
+    kept, flipped = MAGNITUDE if c_mod & 2 else -1, SIGN if c_mod & 1 else 0
+    start = from_bits((to_bits(start) & kept) ^ flipped)
     left = MXArray.from_codes(x, x_scales, formats[0], axis=-1)
     right = MXArray.from_codes(w, w_scales, formats[1], axis=-2)
     d = scaled_matmul(left, right, start, hardware=model)
@@ -169,7 +182,16 @@ _multiply_p = Primitive("mx_matrix_instruction", _multiply)
 
 
 class ScaledMFMA(MatrixInstruction):
-    """gfx950's block-scaled matrix instruction."""
+    """gfx950's block-scaled matrix instruction.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax.isa import gfx950
+        >>> ones = np.full((64, 8), 0x38383838, np.uint32)  # E4M3
+        >>> c, twos = np.zeros((64, 4), np.float32), np.full(64, 128, np.uint32)
+        >>> gfx950.mfma_scale_f32_16x16x128_f8f6f4(ones, ones, c, twos, twos)[0, 0].item()
+        512.0
+    """
 
     def __call__(
         self,
@@ -198,13 +220,25 @@ class ScaledMFMA(MatrixInstruction):
             a_sel: The byte of `scale_a` to read.
             b_sel: The byte of `scale_b` to read.
             fp16_ovfl: The mode bit. After each step, NaN becomes +0 and infinities saturate.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         registers = a, b, c, scale_a, scale_b
         return self._run(registers, (a_format, b_format), (a_sel, b_sel), fp16_ovfl=fp16_ovfl)
 
 
 class MFMA(MatrixInstruction):
-    """gfx950's matrix instruction without scales."""
+    """gfx950's matrix instruction without scales.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax.isa import gfx950
+        >>> ones, c = np.full((64, 8), 0x38383838, np.uint32), np.zeros((64, 4), np.float32)
+        >>> gfx950.mfma_f32_16x16x128_f8f6f4(ones, ones, c)[0, 0].item()
+        128.0
+    """
 
     def __call__(
         self,
@@ -216,12 +250,25 @@ class MFMA(MatrixInstruction):
         b_format: str | int = "e4m3",
         fp16_ovfl: bool = False,
     ) -> Array:
-        """Returns D, as the scaled form does when every scale is 1."""
+        """Returns D, as the scaled form does when every scale is 1.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
+        """
         return self._run((a, b, c, None, None), (a_format, b_format), fp16_ovfl=fp16_ovfl)
 
 
 class ScaledWMMA(MatrixInstruction):
-    """gfx1250's block-scaled matrix instruction."""
+    """gfx1250's block-scaled matrix instruction.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax.isa import gfx1250
+        >>> ones, c = np.full((32, 16), 0x38383838, np.uint32), np.zeros((32, 8), np.float32)
+        >>> gfx1250.wmma_scale_f32_16x16x128_f8f6f4(ones, ones, c, None, None)[0, 0].item()
+        128.0
+    """
 
     def __call__(
         self,
@@ -262,6 +309,10 @@ class ScaledWMMA(MatrixInstruction):
             reuse_a: A cache hint, without effect on the result.
             reuse_b: Likewise.
             fp16_ovfl: The mode bit, taken to act as on gfx950.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         del reuse_a, reuse_b
         registers, scales = (a, b, c, scale_a, scale_b), (a_scale_format, b_scale_format)

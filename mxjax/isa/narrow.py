@@ -22,14 +22,23 @@ from mxjax._src.formats.rounding import round_to_grid
 from mxjax._src.units.dither import SEED_READING, SeedReading, dither
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
-from mxjax.isa.instruction import Instruction, common_shape, floats, selector, words
+from mxjax.isa.instruction import Instruction, common_shape, floats, mode, selector, words
+
+__all__ = ["Conversion", "Narrow", "StochasticNarrow", "UnscaledNarrow", "UnscaledStochasticNarrow"]
 
 NAN_CODES = {"e4m3": 0xFF, "e5m2": 0xFE}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Conversion(Instruction):
-    """Converts `count` elements in each lane, between `element` and the float type `dtype`."""
+    """Converts `count` elements in each lane, between `element` and the float type `dtype`.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> op = gfx950.cvt_scalef32_pk32_f32_fp6
+        >>> op.element.name, op.count, op.registers
+        ('e2m3', 32, 6)
+    """
 
     element: Element
     dtype: jnp.dtype
@@ -68,6 +77,7 @@ class _Narrowing(Conversion):
         sel: int,
         fp16_ovfl: bool,
         flush_denormals: bool,
+        *,
         reading: SeedReading | None = None,
         flush_results: bool = False,
     ) -> Array:
@@ -91,15 +101,21 @@ class _Narrowing(Conversion):
             old,
             instruction=self,
             sel=selector(self, "sel", sel, self.selectors),
-            saturate=selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)),
-            flush=selector(self, "flush_denormals", flush_denormals, (0, 1)),
-            flush_results=selector(self, "flush_results", flush_results, (0, 1)),
+            saturate=mode(self, "fp16_ovfl", fp16_ovfl),
+            flush=mode(self, "flush_denormals", flush_denormals),
+            flush_results=mode(self, "flush_results", flush_results),
             reading=reading or SEED_READING[self.target],
         )[0]
 
 
 class Narrow(_Narrowing):
-    """A scaled conversion that rounds to nearest, with ties to even."""
+    """A scaled conversion that rounds to nearest, with ties to even.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> hex(gfx950.cvt_scalef32_pk_fp4_f32([1.0, -12.0], 2.0).item())
+        '0xf1'
+    """
 
     def __call__(
         self,
@@ -111,7 +127,7 @@ class Narrow(_Narrowing):
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
     ) -> Array:
-        """Divides by a power of two, rounds to nearest and packs into uint32 `[..., registers]`.
+        """Divides by a power of two, rounds to nearest and packs.
 
         Args:
             x: `[..., elements]`, of the source type. For 2xpk16, the first source, then the second.
@@ -120,12 +136,25 @@ class Narrow(_Narrowing):
             sel: The byte or half that those forms write.
             fp16_ovfl: Whether FP8 and BF8 saturate. If not, they overflow to NaN and Inf.
             flush_denormals: Whether subnormal inputs count as zero.
+
+        Returns:
+            uint32 `[..., registers]`.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         return self._run(x, scale, None, old, sel, fp16_ovfl, flush_denormals)
 
 
 class StochasticNarrow(_Narrowing):
-    """A scaled conversion that rounds stochastically."""
+    """A scaled conversion that rounds stochastically.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> [gfx950.cvt_scalef32_sr_fp8_f32([17.0], 1.0, seed).item() for seed in (0, 2**31)]
+        [88, 89]
+    """
 
     def __call__(
         self,
@@ -139,7 +168,7 @@ class StochasticNarrow(_Narrowing):
         flush_denormals: bool = False,
         seed_reading: SeedReading | None = None,
     ) -> Array:
-        """Divides by a power of two, rounds stochastically and packs into `[..., registers]`.
+        """Divides by a power of two, rounds stochastically and packs.
 
         Args:
             x: `[..., elements]`, of the source type.
@@ -151,16 +180,29 @@ class StochasticNarrow(_Narrowing):
             flush_denormals: Whether subnormal inputs count as zero.
             seed_reading: On gfx1250, `"halves"` (the default, from AMD's manual) gives each element
                 16 bits, and `"words"` (from AMD's emulator) steps the seed as gfx950 does.
+
+        Returns:
+            uint32 `[..., registers]`.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         if seed_reading is not None:
             known = get_args(SeedReading) if self.target == "gfx1250" else ["words"]
             check_choice(f"seed_reading for {self.target}:", seed_reading, known)
-        seed = words(self, "seed", seed)
-        return self._run(x, scale, seed, old, sel, fp16_ovfl, flush_denormals, seed_reading)
+        seed = words(self, "seed", seed)  # None would round to nearest.
+        return self._run(x, scale, seed, old, sel, fp16_ovfl, flush_denormals, reading=seed_reading)
 
 
 class UnscaledNarrow(_Narrowing):
-    """A conversion without a scale that rounds to nearest."""
+    """A conversion without a scale that rounds to nearest.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> hex(gfx950.cvt_pk_fp8_f32([1.0, 448.0]).item())
+        '0x7e38'
+    """
 
     def __call__(
         self,
@@ -176,12 +218,27 @@ class UnscaledNarrow(_Narrowing):
 
         Unlike that, it never saturates an infinite input. With `flush_results`, what would be
         subnormal at full precision becomes a signed zero.
+
+        Returns:
+            uint32 `[..., 1]`.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
-        return self._run(x, 1.0, None, old, sel, fp16_ovfl, flush_denormals, None, flush_results)
+        return self._run(
+            x, 1.0, None, old, sel, fp16_ovfl, flush_denormals, flush_results=flush_results
+        )
 
 
 class UnscaledStochasticNarrow(_Narrowing):
-    """A conversion without a scale that rounds stochastically."""
+    """A conversion without a scale that rounds stochastically.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> gfx950.cvt_sr_fp8_f32([17.0], seed=2**31).item()
+        89
+    """
 
     def __call__(
         self,
@@ -198,14 +255,23 @@ class UnscaledStochasticNarrow(_Narrowing):
 
         Unlike that, it never saturates an infinite input. With `flush_results`, a subnormal result
         becomes a signed zero.
+
+        Returns:
+            uint32 `[..., 1]`.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         seed = words(self, "seed", seed)
-        return self._run(x, 1.0, seed, old, sel, fp16_ovfl, flush_denormals, None, flush_results)
+        return self._run(
+            x, 1.0, seed, old, sel, fp16_ovfl, flush_denormals, flush_results=flush_results
+        )
 
 
 def scale_code(scale: Array) -> Array:
     """The E8M0 code in a float32 scale operand: its exponent field."""
-    return to_bits(scale) >> 23 & 0xFF
+    return (to_bits(scale) >> 23) & 0xFF
 
 
 def per_element(byte: Array, shape: tuple[int, ...]) -> Array:
@@ -251,7 +317,7 @@ def _narrow(
     if flush_results:
         # Nearest rounding tests for that as if exponents had no lower limit.
         least = 2.0**element.emin * (1 - 2.0 ** -(element.mantissa_bits + 2))
-        tiny = magnitude < bits_of(least) if seed is None else code < 1 << element.mantissa_bits
+        tiny = magnitude < bits_of(least) if seed is None else code < (1 << element.mantissa_bits)
         code = jnp.where(tiny, 0, code)
 
     # The code after the largest is NaN in FP8 and Inf in BF8. Narrower formats have neither.
@@ -262,13 +328,15 @@ def _narrow(
     code = codes.attach_sign(bits & SIGN, code, element)
     if element.bits == 8:
         infinity_is_nan = saturate and instruction.saturated_infinity == "nan"
-        nan = (magnitude >= INF + (not infinity_is_nan)) | (code_of_scale == 255)
+        least_nan = INF if infinity_is_nan else INF + 1
+        nan = (magnitude >= least_nan) | (code_of_scale == 255)
         code = jnp.where(nan, NAN_CODES[element.name], code)
     packed = packing.pack(materialize(code.astype(jnp.uint8)).reshape(shape), element.bits)
     if instruction.bits >= 32:
         return packed
     shift = sel * instruction.bits
-    return old[..., None] & ~jnp.uint32((1 << instruction.bits) - 1 << shift) | packed << shift
+    written = jnp.uint32(((1 << instruction.bits) - 1) << shift)
+    return (old[..., None] & ~written) | (packed << shift)
 
 
 _narrow_p = Primitive("mx_narrow", _narrow)

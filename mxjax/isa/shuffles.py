@@ -43,7 +43,6 @@ weight_bytes_16x16 = tiles(16, 16)
 weight_bytes_32x16 = tiles(32, 16)
 """Weights for gfx950's 32x32x64 instruction."""
 
-
 blocked_128x4 = SCALE_TILINGS["blocked_128x4"]
 """NVIDIA's order for block scales, and Triton's on gfx1250."""
 
@@ -55,10 +54,28 @@ def _gate_up(rows: int, run: int) -> Tiling:
 
 
 def gate_up_gfx950(rows: int) -> Tiling:
-    """Alternates 16 rows of a fused projection's gate half with 16 of its up half."""
+    """Returns the order that alternates 16 rows of a fused gate with 16 of its up projection.
+
+    Raises:
+        ValueError: If `rows` is not a positive multiple of 32.
+
+    Examples:
+        >>> from mxjax.isa import shuffles
+        >>> print(shuffles.gate_up_gfx950(64).offsets((64, 1))[::16, 0])
+        [ 0 32 16 48]
+    """
     return _gate_up(rows, 16)
 
 
 def gate_up_gfx1250(rows: int) -> Tiling:
-    """Alternates the rows of a fused projection's gate half with those of its up half."""
+    """Returns the order that alternates the rows of a fused gate with those of its up projection.
+
+    Raises:
+        ValueError: If `rows` is not positive and even.
+
+    Examples:
+        >>> from mxjax.isa import shuffles
+        >>> print(shuffles.gate_up_gfx1250(4).offsets((4, 1))[:, 0])
+        [0 2 1 3]
+    """
     return _gate_up(rows, 1)

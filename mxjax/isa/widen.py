@@ -9,8 +9,10 @@ from mxjax._src.formats import Format, codes, packing
 from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN
 from mxjax._src.formats.scales import Scales
 from mxjax._src.xla.primitive import Primitive
-from mxjax.isa.instruction import common_shape, floats, selector, words
+from mxjax.isa.instruction import common_shape, floats, mode, selector, words
 from mxjax.isa.narrow import Conversion, per_element, scale_code
+
+__all__ = ["CrossLaneWiden", "UnscaledWiden", "Widen", "WidenToHalf"]
 
 WAVE = 32
 
@@ -25,7 +27,8 @@ class _Widening(Conversion):
         flush_denormals: bool,
         scale_sel: int | None = None,
     ) -> Array:
-        src = words(self, "src", src, *[WAVE] * (scale_sel is not None), self.registers)
+        lanes = () if scale_sel is None else (WAVE,)
+        src = words(self, "src", src, *lanes, self.registers)
         common_shape(self, src=src.shape[:-1], scale=scale.shape)
         return _widen_p(
             src,
@@ -33,13 +36,19 @@ class _Widening(Conversion):
             instruction=self,
             sel=selector(self, "sel", sel, self.selectors),
             scale_sel=scale_sel,
-            saturate=selector(self, "fp16_ovfl", fp16_ovfl, (0, 1)),
-            flush=selector(self, "flush_denormals", flush_denormals, (0, 1)),
+            saturate=mode(self, "fp16_ovfl", fp16_ovfl),
+            flush=mode(self, "flush_denormals", flush_denormals),
         )[0]
 
 
 class Widen(_Widening):
-    """A scaled conversion in which each lane works alone."""
+    """A scaled conversion in which each lane works alone.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> print(gfx950.cvt_scalef32_pk_f32_fp4([0xF1], 2.0))
+        [  1. -12.]
+    """
 
     def __call__(
         self,
@@ -50,7 +59,7 @@ class Widen(_Widening):
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
     ) -> Array:
-        """Unpacks elements and multiplies them by a power of two, giving `[..., elements]`.
+        """Unpacks elements and multiplies them by a power of two.
 
         Args:
             src: uint32 `[..., registers]`.
@@ -58,12 +67,25 @@ class Widen(_Widening):
             sel: The byte or half to read, for forms that read part of a register.
             fp16_ovfl: Whether float16 results saturate, unless they overflow float32 too.
             flush_denormals: Whether subnormal results become zero.
+
+        Returns:
+            `[..., elements]`, of the result type.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         return self._run(src, floats(self, "scale", scale, "f4"), sel, fp16_ovfl, flush_denormals)
 
 
 class WidenToHalf(Widen):
-    """A scaled conversion that writes one half of a register."""
+    """A scaled conversion that writes one half of a register.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> print(gfx950.cvt_scalef32_f16_fp8([0x38], 4.0))
+        [4.]
+    """
 
     def __call__(
         self,
@@ -76,10 +98,14 @@ class WidenToHalf(Widen):
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
     ) -> Array:
-        """Converts byte `sel` of `src` to float16 `[..., 1]`, as the packed forms convert two.
+        """Converts byte `sel` of `src` to float16, as the packed forms convert two.
 
-        Given the destination register `old`, as uint32 `[...]`, it returns both halves of that as
-        float16 `[..., 2]`, with half `dst_sel` replaced.
+        Returns float16 `[..., 1]`. Given the destination register `old`, as uint32 `[...]`, it
+        returns both halves of that as float16 `[..., 2]`, with half `dst_sel` replaced.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         dst_sel = selector(self, "dst_sel", dst_sel, (0, 1))
         new = super().__call__(
@@ -94,15 +120,36 @@ class WidenToHalf(Widen):
 
 
 class UnscaledWiden(_Widening):
-    """A conversion without a scale."""
+    """A conversion without a scale.
+
+    Examples:
+        >>> from mxjax.isa import gfx950
+        >>> print(gfx950.cvt_f32_fp8([0x7E38], sel=1))
+        [448.]
+    """
 
     def __call__(self, src: ArrayLike, sel: int = 0) -> Array:
-        """Converts the byte or half `sel` of uint32 `[..., 1]` exactly, to `[..., elements]`."""
+        """Converts the byte or half `sel` of uint32 `[..., 1]` exactly.
+
+        Returns:
+            float32 `[..., elements]`.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
+        """
         return self._run(src, jnp.float32(1), sel, False, False)
 
 
 class CrossLaneWiden(_Widening):
-    """A scaled conversion in which a lane's scale can come from another lane."""
+    """A scaled conversion in which a lane's scale can come from another lane.
+
+    Examples:
+        >>> from mxjax.isa import gfx1250
+        >>> ones, scales = [[0x22222222]] * 32, [0x807F] * 32
+        >>> print(gfx1250.cvt_scale_pk8_f32_fp4(ones, scales)[::16, 0])
+        [1. 2.]
+    """
 
     def __call__(
         self,
@@ -113,7 +160,7 @@ class CrossLaneWiden(_Widening):
         fp16_ovfl: bool = False,
         flush_denormals: bool = False,
     ) -> Array:
-        """Unpacks and scales a wave's elements, giving `[..., 32, elements]`.
+        """Unpacks and scales a wave's elements.
 
         Args:
             src: uint32 `[..., 32, registers]`.
@@ -121,6 +168,13 @@ class CrossLaneWiden(_Widening):
             scale_sel: Which lane and byte serve each lane: see `gfx1250.scale_sources`.
             fp16_ovfl: Whether float16 results saturate, unless they overflow float32 too.
             flush_denormals: Whether subnormal results become zero.
+
+        Returns:
+            `[..., 32, elements]`, of the result type.
+
+        Raises:
+            TypeError: If an operand has another type, or a selector or a mode is traced.
+            ValueError: If a shape, a selector or a format is not one that the instruction takes.
         """
         scale_sources(self.element.bits, scale_sel, self)
         scale = words(self, "scale", scale, WAVE)
@@ -135,7 +189,7 @@ def scale_selectors(bits: int) -> range:
 def scale_sources(bits: int, scale_sel: int, owner: object) -> tuple[np.ndarray, np.ndarray]:
     """For each lane of a wave, the lane and the byte that hold its scale."""
     scale_sel = selector(owner, "scale_sel", scale_sel, scale_selectors(bits))
-    s0, s1, s2, s3 = (scale_sel >> i & 1 for i in range(4))
+    s0, s1, s2, s3 = ((scale_sel >> i) & 1 for i in range(4))
     half, row = np.divmod(np.arange(WAVE, dtype=np.uint32), 16)
     if bits == 8:
         byte = 2 * s1 + (half if s3 else np.full_like(half, s2))
@@ -158,18 +212,19 @@ def _widen(
         code_of_scale = scale_code(scale)
     else:
         lane, byte = scale_sources(element.bits, scale_sel, instruction)
-        code_of_scale = (scale[..., lane] >> 8 * byte & 0xFF).astype(jnp.int32)
-    stored = packing.unpack(src >> sel * instruction.bits, element.bits, instruction.count)
+        code_of_scale = ((scale[..., lane] >> (8 * byte)) & 0xFF).astype(jnp.int32)
+    stored = packing.unpack(src >> (sel * instruction.bits), element.bits, instruction.count)
     shape = jnp.broadcast_shapes(stored.shape, (*scale.shape, 1))
     scales = Scales(Format(element), per_element(code_of_scale[..., None], shape))
     bits = scales.times_block(*codes.decode(per_element(stored, shape), element), in_range=False)
-    bits = jnp.where(bits & MAGNITUDE > INF, NAN | SIGN, bits).reshape(shape)
+    bits = jnp.where((bits & MAGNITUDE) > INF, NAN | SIGN, bits).reshape(shape)
     result = codes.narrow(bits, dtype, saturate=saturate)
     if not flush:
         return result
     pattern, info = result.view(f"i{dtype.itemsize}"), jnp.finfo(dtype)
-    subnormal = pattern >> info.nmant & (1 << info.nexp) - 1 == 0
-    return jnp.where(subnormal, pattern & -(1 << info.bits - 1), pattern).view(dtype)
+    exponent = (pattern >> info.nmant) & ((1 << info.nexp) - 1)
+    sign = pattern & -(1 << (info.bits - 1))
+    return jnp.where(exponent == 0, sign, pattern).view(dtype)
 
 
 _widen_p = Primitive("mx_widen", _widen)

@@ -11,18 +11,35 @@ TRANSFORMER_ENGINE_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1
 
 
 def ocp(format: SideLike = "mxfp8", *, hardware: HardwareLike = None) -> Recipe:
-    """All six operands in one format, each quantised from the original tensor.
+    """Returns the recipe with all six operands in `format`, each quantised from the original.
 
     Rouhani et al., "Microscaling Data Formats for Deep Learning", arXiv:2310.10537.
+
+    Raises:
+        ValueError: If a name is unknown, or `hardware` cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.ocp("mxfp4").wgrad)
+        mxfp4 x mxfp4
     """
     matmul = Matmul(format, format)
     return Recipe(matmul, matmul, matmul, hardware=hardware)
 
 
 def mxfp8(*, hardware: HardwareLike = None) -> Recipe:
-    """E4M3 throughout, gradients included, with scales rounded up so that nothing clips.
+    """Returns E4M3 throughout, gradients included, with scales rounded up so that nothing clips.
 
-    Mishra et al., "Recipes for Pre-training LLMs with MXFP8", arXiv:2506.08027.
+    Mishra et al., "Recipes for Pre-training LLMs with MXFP8", arXiv:2506.08027, as Transformer
+    Engine implements it.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.mxfp8().forward)
+        mxfp8_e4m3 (rceil) x mxfp8_e4m3 (rceil)
     """
     return ocp(Quantizer("mxfp8_e4m3", scale_rule="rceil"), hardware=hardware)
 
@@ -33,21 +50,37 @@ def qat(
     *,
     hardware: HardwareLike = None,
 ) -> Recipe:
-    """Quantisation-aware training: the forward pass as deployed, and an unquantised backward pass.
+    """Returns quantisation-aware training: the forward pass as deployed, and a float backward pass.
 
     The gradients are those of `fake_quantize(x) @ fake_quantize(w)`. No token can change another's
     output: activations have a static tensor scale if given one, and otherwise one for each token.
+
+    Raises:
+        ValueError: If a name is unknown, or `hardware` cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.qat("mxfp4", "mxfp8").forward)
+        mxfp8_e4m3 x mxfp4
     """
     forward = Matmul(activations, weights)
     return Recipe(forward, backward_from="forward", hardware=hardware).per_token()
 
 
 def nvfp4(*, hardware: HardwareLike = None) -> Recipe:
-    """NVIDIA's: weights in 16x16 tiles, gradients rounded stochastically, and wgrad transformed.
+    """Returns NVIDIA's recipe: weights in 16x16 tiles, stochastic gradients, and H16 on wgrad.
 
     "Pretraining Large Language Models with NVFP4", arXiv:2509.25149, with Transformer Engine's
     signs. The paper leaves about 15% of the layers, mostly the last, unquantised: use `exclude`.
     The activations' tensor scale spans all tokens; `.per_token()` gives each its own.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.nvfp4().wgrad)
+        nvfp4 x nvfp4 (stochastic), H16
     """
     weights = Format("e2m1", (16, 16), "e4m3", tensor_scale=True)
     gradients = Quantizer("nvfp4", rounding="stochastic")
@@ -60,11 +93,19 @@ def nvfp4(*, hardware: HardwareLike = None) -> Recipe:
 
 
 def deepseek(*, hardware: HardwareLike = None) -> Recipe:
-    """E4M3 throughout, under float32 scales: weights in 128x128 tiles, and the rest in runs of 128.
+    """Returns E4M3 under float32 scales: weights in 128x128 tiles, and the rest in runs of 128.
 
     "DeepSeek-V3 Technical Report", arXiv:2412.19437, with DeepGEMM's blocks and promotion. The
     weight gradient requantises the activations that the forward pass stored. A model, such as
     `"hopper"`, runs as `Kernel(model, promote_every=128)`; a `Kernel` is taken as it is.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.deepseek(hardware="hopper").forward.hardware)
+        hopper[promote_every=128] (silicon)
     """
     values, weights = (Format("e4m3", block, "float32") for block in (128, (128, 128)))
     if isinstance(device := as_arithmetic(hardware), Model):
@@ -76,10 +117,18 @@ def deepseek(*, hardware: HardwareLike = None) -> Recipe:
 def mxfp4_amd(
     gradient_rounding: Stage = "nearest_even", *, hardware: HardwareLike = None
 ) -> Recipe:
-    """AMD's: weights in 32x32 tiles, "even" scales, and a Hadamard without signs on wgrad.
+    """Returns AMD's recipe: weights in 32x32 tiles, "even" scales, and H16 without signs on wgrad.
 
-    arXiv:2605.09825. Only its abstract could be confirmed, which asks for a deterministic transform
-    on wgrad. The tiles, the scale rule, the transform's size and the rounding are Primus-Turbo's.
+    The deterministic transform is from arXiv:2605.09825. The tiles, the scale rule, the transform's
+    size and the rounding are Primus-Turbo's defaults.
+
+    Raises:
+        ValueError: If a name is unknown, or `hardware` cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.mxfp4_amd().wgrad)
+        mxfp4 (even) x mxfp4 (even), H16
     """
     values, weights = Quantizer("mxfp4", "even"), Quantizer(Format("e2m1", (32, 32)), "even")
     gradients = Quantizer("mxfp4", "even", gradient_rounding)
@@ -92,10 +141,18 @@ def mxfp4_amd(
 
 
 def mxfp4_tseng(*, hardware: HardwareLike = None) -> Recipe:
-    """An unquantised forward pass, and unbiased MXFP4 gradients behind a random transform.
+    """Returns a float forward pass, and unbiased MXFP4 gradients behind a random H64.
 
-    Tseng, Yu and Park, "Training LLMs with MXFP4", arXiv:2502.20586. The settings are those of the
-    authors' code, and were not confirmed against the paper.
+    Backward operands are scaled by 3/4, so that nothing clips, and rounded stochastically. Tseng,
+    Yu and Park, "Training LLMs with MXFP4", arXiv:2502.20586, with the settings of their code.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.mxfp4_tseng().dgrad.lhs)
+        mxfp4 (stochastic, prescale=0.75)
     """
     unbiased = Quantizer("mxfp4", rounding="stochastic", prescale=3 / 4)
     backward = Matmul(unbiased, unbiased, transform=Hadamard(64, "random"))
@@ -108,12 +165,28 @@ def quartet(
     *,
     hardware: HardwareLike = None,
 ) -> Recipe:
-    """QuEST's clipped MXFP4 forward pass, requantised behind a random transform for the backward.
+    """Returns QuEST's clipped MXFP4 behind H32, requantised behind a random H32 going backward.
 
     Castro et al., "Quartet: Native FP4 Training Can Be Optimal for Large Language Models",
-    arXiv:2505.14669. The revised paper rounds the backward operands to nearest; the first draft
-    has `backward_rounding="stochastic"`. The scale rule could not be confirmed: `"quest"` is the
-    formula in the authors' code, but only `"quest_nearest"` comes near the paper's error.
+    arXiv:2505.14669.
+
+    QuEST scales by a block's standard deviation, and ignores its mean. H32 turns the first channel
+    of a run into that mean, so QuEST can erase an outlier in a channel that is a multiple of 32.
+    `scale_rule="rceil"` keeps it.
+
+    Args:
+        backward_rounding: To nearest in the revised paper, and `"stochastic"` in its first draft.
+        scale_rule: `"quest"` is the formula in the authors' code. `"quest_nearest"` rounds its
+            logarithm to nearest, which halves the error and comes near the paper's.
+        hardware: As in `Recipe`.
+
+    Raises:
+        ValueError: If a name is unknown, or `hardware` cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.quartet().forward)
+        mxfp4 (quest, clip) x mxfp4 (quest, clip), H32
     """
     quest = Quantizer("mxfp4", scale_rule, gradient="clip")
     scaled = Quantizer("mxfp4", rounding=backward_rounding, prescale=3 / 4)
@@ -123,10 +196,18 @@ def quartet(
 
 
 def quartet2(*, hardware: HardwareLike = None) -> Recipe:
-    """NVFP4 with four-over-six forward, requantised by MS-EDEN for the backward pass.
+    """Returns NVFP4 with four-over-six, requantised by MS-EDEN behind a random H128 going backward.
 
-    "Quartet II", arXiv:2601.22813. Only its abstract could be confirmed; the settings are those of
-    the authors' kernels, with transforms of 128 values.
+    "Quartet II", arXiv:2601.22813, with the settings of the authors' kernels. The activations'
+    tensor scale spans all tokens; `.per_token()` gives each its own.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.quartet2().dgrad)
+        nvfp4 (ms_eden) x nvfp4 (ms_eden), random H128
     """
     nearest, eden = Quantizer("nvfp4", "four_over_six"), Quantizer("nvfp4", "ms_eden", run=128)
     backward = Matmul(eden, eden, transform=Hadamard(128, "random"))
@@ -135,11 +216,18 @@ def quartet2(*, hardware: HardwareLike = None) -> Recipe:
 
 
 def tetrajet(*, hardware: HardwareLike = None) -> Recipe:
-    """MXFP4 that never clips, requantised stochastically for the backward pass.
+    """Returns MXFP4 that never clips, requantised stochastically for the backward pass.
 
-    Chen et al., "Oscillation-Reduced MXFP4 Training for Vision Transformers", arXiv:2502.20853. The
-    settings are those of the authors' code, and were not confirmed against the paper. Q-EMA and
-    Q-Ramping, which belong to the optimiser, are not included.
+    Chen et al., "Oscillation-Reduced MXFP4 Training for Vision Transformers", arXiv:2502.20853,
+    with the settings of their code. Q-EMA and Q-Ramping belong to the optimiser, and are left out.
+
+    Raises:
+        ValueError: If `hardware` is unknown, or cannot multiply these operands.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.recipes.tetrajet().dgrad.lhs)
+        mxfp4 (rceil, stochastic)
     """
     nearest, noisy = Quantizer("mxfp4", "rceil"), Quantizer("mxfp4", "rceil", "stochastic")
     forward, backward = Matmul(nearest, nearest), Matmul(noisy, noisy)
