@@ -122,7 +122,7 @@ def _transpose(cotangents: Any, x: Any, **params: Any) -> list[Array]:
 
 
 _sylvester_p: Primitive = Primitive(
-    "mx_hadamard", _sylvester, lambda _, dots, axis: _sylvester_p(dots[0], axis=axis)[0]
+    "mx_hadamard", _sylvester, lambda _, dots, axis: _sylvester_p(dots[0], axis=axis)[0], once=True
 )
 batching.primitive_batchers[_sylvester_p.primitive] = _batch
 ad.primitive_transposes[_sylvester_p.primitive] = _transpose

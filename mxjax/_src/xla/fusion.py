@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
@@ -40,11 +41,10 @@ def _on_cpu(function: Callable[[Any], Any]) -> Callable[[Tree], Tree]:
 def materialize(x: Any) -> Any:
     """Has a CPU store `x`, where XLA would compute it again inside each loop that reads it.
 
-    An optimization barrier is not enough: jaxlib 0.10 removes those before it merges loops.
+    An optimization barrier is not enough: jaxlib 0.10 removes those before it merges loops. No
+    loop reaches across a call, and one that hands its argument back copies nothing.
     """
-    # XLA cannot tell that this loop never runs, and a loop needs no copy of its state.
-    never = lax.optimization_barrier(False)
-    return lax.while_loop(lambda _: never, lambda x: jax.tree.map(jnp.zeros_like, x), x)
+    return xla_metadata_call(lax.optimization_barrier, inlineable="false")(x)
 
 
 @_on_cpu

@@ -8,8 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from mxjax._src.xla.cuda import for_cuda
 
 # XLA keeps to 256-bit vectors by default. Only an outermost jit, as in an eager call, gets more.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -36,6 +39,9 @@ class Primitive:
         function: The reference, which returns a pytree of arrays. It is traced with 64-bit types.
         tangent: Maps `(primals, tangents)` and the keywords to the tangent of a single result.
             Zero tangents are `None`. Without this rule, the results are constants.
+        once: Whether a CPU's compiler optimises equal calls once and copies the result, or a
+            function of the keywords that says so. This suits a long function that a deep model
+            repeats, but no loop around it can then merge with its own.
         **lowerings: For a platform such as `cpu`, a function to use in the reference's place.
     """
 
@@ -44,18 +50,22 @@ class Primitive:
         name: str,
         function: Callable[..., Any],
         tangent: Callable[..., Array] | None = None,
+        *,
+        once: bool | Callable[..., bool] = False,
         **lowerings: Callable[..., Any],
     ) -> None:
-        self.function, self.tangent = function, tangent
+        self.on_cpu, self.tangent, self.once = lowerings.pop("cpu", function), tangent, once
         self.primitive = primitive = core.Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._types)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
+        lowerings["cuda"] = for_cuda(lowerings.get("cuda", function))
         for platform, variant in [(None, function), *lowerings.items()]:
-            lowering = mlir.lower_fun(functools.partial(_trace, variant))
+            lowering = mlir.lower_fun(functools.partial(_apply, variant))
             mlir.register_lowering(primitive, lowering, platform=platform)
+        mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
 
     def __call__(self, *args: Any, **params: Any) -> Sequence[Array]:
         """Binds the primitive, and returns the leaves of its result."""
@@ -64,8 +74,18 @@ class Primitive:
 
     def _types(self, *avals: Any, **params: Any) -> list[Any]:
         # Tracing carries shardings and manual axes through, as a hand-written rule would have to.
-        trace = functools.partial(_trace, self.function, **params)
-        return [aval.update(weak_type=False) for aval in jax.make_jaxpr(trace)(*avals).out_avals]
+        trace = jax.make_jaxpr(functools.partial(_apply, self.on_cpu, **params))
+        return [aval.update(weak_type=False) for aval in trace(*avals).out_avals]
+
+    def _lower_for_cpu(
+        self, context: Any, *leaves: Any, tree: Any, mapped: Mapped, **params: Any
+    ) -> Any:
+        function = functools.partial(_apply, self.on_cpu, tree=tree, mapped=mapped, **params)
+        once = self.once(**params) if callable(self.once) else self.once
+        if once and _on_one_device(context.module_context):
+            name = self.primitive.name
+            function = xla_metadata_call(function, inlineable="false", compilation_unit=name)
+        return mlir.lower_fun(function)(context, *leaves)
 
     def _run(self, *leaves: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
@@ -93,12 +113,23 @@ class Primitive:
         return results, [_vmap(flat, mapped, arguments=2)(tuple(leaves), tuple(dots))]
 
 
-def _trace(function: Any, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
-    def flat(leaves: Sequence[Array]) -> list[Array]:
-        return jax.tree.leaves(function(*tree.unflatten(leaves), **params))
+def _on_one_device(module: mlir.ModuleContext) -> bool:
+    """A function that is optimised apart is not partitioned, and an export may be sharded later."""
+    single = isinstance(axes := module.axis_context, mlir.ShardingContext) and axes.num_devices == 1
+    return single and not module.lowering_parameters.for_export
 
+
+def _apply(function: Any, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
     with wide_types():
-        return _vmap(flat, mapped)(leaves)
+        return _traced_once(leaves, function, tree, mapped, tuple(sorted(params.items())))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _traced_once(leaves: Any, function: Any, tree: Any, mapped: Mapped, params: Any) -> list[Array]:
+    def flat(leaves: Sequence[Array]) -> list[Array]:
+        return jax.tree.leaves(function(*tree.unflatten(leaves), **dict(params)))
+
+    return _vmap(flat, mapped)(leaves)
 
 
 def _vmap(function: Callable[..., Any], mapped: Mapped, arguments: int = 1) -> Callable[..., Any]:
