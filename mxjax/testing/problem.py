@@ -15,7 +15,7 @@ from mxjax._src.matmul.units import route_for
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.quantize.packed import ml_dtype
-from mxjax._src.units.devices import HardwareLike, Route, as_arithmetic
+from mxjax._src.units.devices import Device, HardwareLike, Route, as_arithmetic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Problem:
             )
         *operands, start = checked_operands(a, b, c)
         device = as_arithmetic(hardware)
-        route = None if device is None or device == "ideal" else route_for(device, *operands)
+        route = route_for(device, *operands) if isinstance(device, Device) else None
         sides = [Side.of(x.x, x.axis) for x in operands]
         if route and route.inputs[0].wide:
             sides = [side.replace(rounded_to=route.inputs[0].element) for side in sides]

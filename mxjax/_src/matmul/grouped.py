@@ -110,6 +110,7 @@ def grouped_matmul(
 
     For a sum they may be tiled already, and filled by a transform up to a multiple of `run`.
     """
+    hardware = None if hardware == "native" else hardware  # JAX has no such grouped product.
     return _grouped_p(a, b, groups, hardware=hardware, run=run)[0]
 
 

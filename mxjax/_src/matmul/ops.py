@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from mxjax._src.formats import floats
-from mxjax._src.matmul import backend, units
+from mxjax._src.matmul import backend, native, units
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.blocks import align_leading
@@ -39,8 +39,9 @@ def scaled_matmul(
             operand has a 16-bit type or TF32, a device gets the other decoded to that.
         c: The accumulator's starting value, which broadcasts to `[..., M, N]`. Tensor scales
             multiply the finished accumulator, so operands that have them take no `c`.
-        hardware: How products are added: `None` for the backend's own float32 matmul, `"ideal"` for
-            the exact sum rounded once, a `mxjax.hardware.Model` or its name, or a `Kernel`.
+        hardware: How products are added: `None` for the backend's own float32 matmul, `"native"`
+            for a GPU's block-scaled one where that fits, `"ideal"` for the exact sum rounded once,
+            a `mxjax.hardware.Model` or its name, or a `Kernel`.
 
     Returns:
         float32 `[..., M, N]`.
@@ -168,7 +169,9 @@ def accumulated(
     length: Array | None = None,
 ) -> Array:
     """The finished accumulator, for the inside of a primitive. Zeros follow any `length` of K."""
-    if hardware is None:
+    if hardware == "native" and not cpu:
+        return native.matmul(a, b, c, functools.partial(accumulated, hardware=None, cpu=cpu))
+    if hardware in (None, "native"):
         return backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
     route = units.route_for(hardware, a, b) if isinstance(hardware, Device) else None
     tiles = CPU_TILES if cpu else LARGE_TILES
@@ -187,7 +190,7 @@ def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Arra
         return total
     # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
     alpha = jax.lax.reduce_precision(functools.reduce(jnp.multiply, scales), 11, 23)
-    if hardware is None:
+    if hardware in (None, "native"):
         return (total.astype(jnp.float64) * alpha).astype(jnp.float32)
     scaled = floats.signed_float64(total) * alpha
     nan = jnp.where(jnp.isnan(total), total, jnp.nan)

@@ -93,7 +93,7 @@ def _count(name: str, value: int) -> int:
 
 
 Device = Model | Kernel
-Arithmetic = Device | Literal["ideal"] | None
+Arithmetic = Device | Literal["ideal", "native"] | None
 HardwareLike = Device | str | None
 
 
@@ -101,8 +101,8 @@ def as_arithmetic(hardware: HardwareLike) -> Arithmetic:
     """Looks up what a `hardware=` argument names."""
     if hardware is None or isinstance(hardware, Device):
         return hardware
-    check_choice("hardware", hardware, ["ideal", *MODELS])
-    return MODELS.get(hardware, "ideal")
+    check_choice("hardware", hardware, ["ideal", "native", *MODELS])
+    return MODELS.get(hardware, "native" if hardware == "native" else "ideal")
 
 
 def as_device(hardware: HardwareLike, user: str) -> Device:
