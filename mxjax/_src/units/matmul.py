@@ -1,6 +1,7 @@
 """Whole matmuls in a device's or in ideal arithmetic."""
 
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,11 +14,25 @@ from mxjax._src.units.matrices import Matrices, by_tiles, contract
 from mxjax._src.units.model import Model
 from mxjax._src.units.promotion import by_slices
 
-# Results per tile, and rows per side. A CPU's step should stay in its cache.
-Tiles = tuple[int, int]
-CPU_TILES, LARGE_TILES = (1 << 17, 1 << 10), (1 << 24, 1 << 16)
+
+class Tiles(NamedTuple):
+    """How a platform likes its work.
+
+    Attributes:
+        outputs: Results per tile. A CPU's step should stay in its cache.
+        longest: Rows per side.
+        branches: Whether a step may skip work. A GPU would wait for its host at each branch.
+    """
+
+    outputs: int
+    longest: int
+    branches: bool
+
+
+CPU_TILES, LARGE_TILES = Tiles(1 << 17, 1 << 10, True), Tiles(1 << 25, 1 << 16, False)
 IDEAL_ELEMENTS = 1 << 20  # Of each operand, decoded at once.
 SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth more compiling.
+SHORTCUT_BITS = 6  # Products of wider elements are hardly ever all certain.
 SHORTCUT_REUSE = 24  # With fewer products per element, the test costs more than the steps.
 
 
@@ -48,11 +63,13 @@ def multiply(
 
     def stepwise() -> Array:
         k = a.length if length is None else jnp.minimum(length, a.length)
-        return by_tiles(functools.partial(by_slices, route=route, length=k), a, b, c, *tiles)
+        one_tile = functools.partial(by_slices, route=route, length=k, branches=tiles.branches)
+        return by_tiles(one_tile, a, b, c, tiles.outputs, tiles.longest)
 
     _, m, n = c.shape
     small = c.size * a.length < SHORTCUT_PRODUCTS or m * n < SHORTCUT_REUSE * (m + n)
-    if small or a.input.wide or any(route.late):  # Wide products are hardly ever all certain.
+    fine = max(a.input.element.bits, b.input.element.bits) > SHORTCUT_BITS
+    if small or fine or any(route.late):
         return stepwise()
     return lax.cond(certainty.all_certain(a, b, c, route.unit), plain, stepwise)
 
@@ -65,4 +82,4 @@ def certain_outputs(a: Matrices, b: Matrices, c: Array, model: Model, tiles: Til
     def one_tile(a: Matrices, b: Matrices, c: Array) -> Array:
         return certainty.certain(a, b, c, model).astype(c.dtype)
 
-    return by_tiles(one_tile, a, b, c, *tiles).astype(bool)
+    return by_tiles(one_tile, a, b, c, tiles.outputs, tiles.longest).astype(bool)

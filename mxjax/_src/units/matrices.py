@@ -14,7 +14,7 @@ from mxjax._src.formats import codes, floats
 from mxjax._src.formats.packing import resize, split_axis
 from mxjax._src.formats.scales import Scales
 from mxjax._src.units.model import Input
-from mxjax._src.xla.fusion import largest, materialize
+from mxjax._src.xla.fusion import materialize
 
 LONGEST_PIECE = 128
 NO_EXPONENT = -450  # Any sum with it is below every real one; twice it is still float64's.
@@ -48,18 +48,6 @@ class Piece(NamedTuple):
         top = jnp.pad(self.nominal, padding, constant_values=NO_EXPONENT)
         low, top = materialize((low, top))
         return materialize((split_axis(low, -2, size).min(2), split_axis(top, -2, size).max(2)))
-
-    def as_block(self) -> tuple["Piece", Array]:
-        """With one exponent for each row; and the most binades that a number lies below its row's.
-
-        Only numbers fewer than 127 binades down keep their values.
-        """
-        values, exponents, nominal = materialize(self)
-        top = materialize(nominal.max(1, keepdims=True)).astype(jnp.int32)
-        below = jnp.where(values == 0, 0, top - exponents)
-        scaled = values * floats.power_of_two(-below)
-        block = Piece(scaled, jnp.broadcast_to(top, below.shape), nominal)
-        return block, largest(materialize(below.max(1)))
 
     def exact(self) -> Array:
         """The numbers themselves, in float64."""

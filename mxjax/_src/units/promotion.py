@@ -17,12 +17,14 @@ from mxjax._src.units.matrices import Matrices
 from mxjax._src.units.model import Input
 
 
-def by_slices(a: Matrices, b: Matrices, c: Array, route: Route, length: Array | int) -> Array:
+def by_slices(
+    a: Matrices, b: Matrices, c: Array, route: Route, length: Array | int, branches: bool
+) -> Array:
     """`c + a.T @ b` over the first `length` of K, from and to float32 patterns."""
     unit, size = route.unit, route.promote_every or route.unit.products_per_step
     steps, tiles = _covering(length, unit.products_per_step), _covering(length, size)
     if route.promote_every is None and route.split_k == 1:
-        return accumulate(a, b, c, unit, 0, steps)
+        return accumulate(a, b, c, unit, 0, steps, branches)
     x, y = (_unscaled(t) if late else t for t, late in zip((a, b), route.late, strict=True))
     steps_per_tile = size // unit.products_per_step
     tiles_per_slice = jnp.maximum(_covering(tiles, route.split_k), 1)
@@ -30,7 +32,7 @@ def by_slices(a: Matrices, b: Matrices, c: Array, route: Route, length: Array | 
     def add_tile(index: Array, total: Array) -> Array:
         first = index * steps_per_tile
         end = jnp.minimum(first + steps_per_tile, steps)
-        partial = _value(accumulate(x, y, jnp.zeros_like(c), unit, first, end))
+        partial = _value(accumulate(x, y, jnp.zeros_like(c), unit, first, end, branches))
         if any(route.late):
             s, t = (
                 _scales(operand, index * size) if late else jnp.ones((1, 1, 1))
@@ -43,7 +45,7 @@ def by_slices(a: Matrices, b: Matrices, c: Array, route: Route, length: Array | 
         first, start = index * tiles_per_slice, jnp.where(index == 0, c, 0)
         end = jnp.minimum(first + tiles_per_slice, tiles)
         if route.promote_every is None:
-            return _add(total, _value(accumulate(x, y, start, unit, first, end)))
+            return _add(total, _value(accumulate(x, y, start, unit, first, end, branches)))
         return _add(total, lax.fori_loop(first, end, add_tile, _value(start)))
 
     slices = jnp.maximum(_covering(tiles, tiles_per_slice), 1)
