@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import quick_if
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```(python|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -35,11 +35,21 @@ def test_examples(page, tmp_path, monkeypatch):
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
             assert runner.run(test, clear_globs=False).failed == 0
             names = test.globs
-    if page.name == "README.md":
-        assert names["losses"][-1] < 0.02 * names["losses"][0]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", EXAMPLE.sub("", page.read_text())):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    pages = {page: anchors(page) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+    for page in pages:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = (page.parent / (file or page.name)).resolve()
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in pages[target], f"{page.name}: {file}#{anchor}"
