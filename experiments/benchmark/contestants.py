@@ -1,5 +1,6 @@
 """What each library runs for a case. A function returns `None` where its library cannot."""
 
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable
@@ -30,7 +31,8 @@ class Case(NamedTuple):
     calls: int = 1
 
 
-class Queued(NamedTuple):
+@dataclasses.dataclass
+class Queued:
     """A call that returns before its work is done, and how to wait for the result."""
 
     start: Run
@@ -234,7 +236,7 @@ def torchao(case: Case, compiled: bool = False) -> Run | None:
     if compiled:
         torch.compiler.reset()  # Or it stops compiling once it has seen a few cases.
         run = torch.compile(run, dynamic=False)
-    return Queued(run, lambda _: gpu and torch.cuda.synchronize())
+    return Queued(run, lambda _: torch.cuda.synchronize() if gpu else None)
 
 
 def torchao_compiled(case: Case) -> Run | None:

@@ -92,15 +92,15 @@ def multiply(product: Product, a: Operand, b: Operand, c: Array | None) -> Array
 
 def _by_rows(x: Operand) -> tuple[Array, Array]:
     """Elements and scales in JAX's narrow types, with whole blocks along the last axis."""
-    elements, scales = x.codes()
-    assert x.format and x.format.scale and scales is not None
-    format = x.format
+    (elements, scales), format = x.codes(), x.format
+    assert format and format.scale and format.block and scales is not None
     if x.axis == -2:
-        format, elements, scales = format.mT, elements.mT, scales.mT
-    rows, block = format.block if isinstance(format.block, tuple) else (1, format.block_size)
-    scales = jnp.repeat(scales, rows, -2)[..., : elements.shape[-2], :].astype(jnp.uint8)
-    elements = resize(elements, -1, scales.shape[-1] * block)
+        elements, scales = elements.mT, scales.mT
+    if isinstance(format.block, tuple):
+        scales = resize(jnp.repeat(scales, format.block[-3 - x.axis], -2), -2, elements.shape[-2])
+    elements = resize(elements, -1, scales.shape[-1] * (format.along(x.axis).block_size or 1))
     # Without the barrier XLA moves a transpose into the product, which then takes a slower form.
     words = lax.optimization_barrier(pack(elements, format.element.bits))
-    elements = lax.bitcast_convert_type(words, ml_dtype(format.element)).reshape(elements.shape)
-    return elements, scales.view(ml_dtype(x.format.scale))
+    element_type, scale_type = (jnp.dtype(ml_dtype(y)) for y in (format.element, format.scale))
+    elements = lax.bitcast_convert_type(words, element_type).reshape(elements.shape)
+    return elements, scales.astype(jnp.uint8).view(scale_type)
