@@ -1,12 +1,14 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mxjax as mx
 from mxjax._src.matmul import backend
-from tests.support import MATMUL, NAMED, assert_same_bits, normal
+from mxjax._src.matmul.operand import Operand
+from tests.support import MATMUL, NAMED, assert_same_bits, normal, quick_if
 
 ROWS = mx.Quantizer("nvfp4", per_row=True)
 WIDE = mx.Format("int8", 16, "e4m3")  # Its values have more bits than bfloat16.
@@ -110,3 +112,19 @@ def test_operands_that_do_not_fit():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             mx.scaled_matmul(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "dtype"),
+    [
+        quick_if(True, mx.Quantizer.like("compressed-tensors", "nvfp4"), jnp.bfloat16),
+        quick_if(False, mx.Quantizer.like("qwix", "nvfp4"), jnp.bfloat16),
+        quick_if(False, mx.Quantizer("mxfp4", "rceil"), jnp.float16),
+    ],
+    ids=str,
+)
+def test_the_values_of_an_operand_are_those_that_it_is_multiplied_as(quantizer, dtype):
+    x = np.clip(normal(16, 64) * 25000, -62000, 62000).astype(dtype)
+    found, pull = jax.vjp(lambda x: Operand(x, quantizer=quantizer).values(), x)
+    assert_same_bits(found, mx.dequantize(mx.quantize(x, quantizer)))
+    assert_same_bits(pull(np.ones(x.shape, np.float32))[0], np.ones_like(x))

@@ -13,6 +13,7 @@ from mxjax._src.quantize import ops
 from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.parts import Parts, encode, unpack
 from mxjax._src.quantize.quantizer import Quantizer
+from mxjax._src.xla.primitive import Primitive
 
 _STATIC = {"static": True}
 
@@ -67,12 +68,7 @@ class Operand:
         """What it stands for, in float32."""
         if self.quantizer is None:
             return ops.dequantize(self.x) if self.packed else self.x.astype(jnp.float32)
-        # A chip's random bits depend on the source type; a tensor scale needs float32 to be exact.
-        x = self.x if self.quantizer.only_shifts else self.x.astype(jnp.float32)
-        x = ops.fake_quantize(
-            x, self.quantizer, self.axis, key=self.key, tensor_scale=self.tensor_scale
-        )
-        return x.astype(jnp.float32)
+        return _values_p(self)[0]
 
     def derivative(self) -> Array | None:
         """The factor or mask on the derivative of each of its floats; `None` for 1."""
@@ -112,3 +108,14 @@ class Operand:
         if self.quantizer is not None:
             return self._parts.tensor_scale
         return self.x.tensor_scale if self.packed else None
+
+
+def _straight_through(primals: tuple[Operand], dots: tuple[Operand]) -> Array:
+    [x], [dot] = primals, dots
+    if dot.x is None:
+        return jnp.zeros_like(x.x, jnp.float32)
+    return ops.weighted(dot.x.astype(jnp.float32), x.derivative())
+
+
+# `fake_quantize` would round the result to the source's type, on which the codes may depend too.
+_values_p = Primitive("mx_values", lambda x: x._parts.values(jnp.float32), _straight_through)
