@@ -131,7 +131,7 @@ def test_packed_experts_give_the_same_bits_and_keep_their_own_tensor_scales():
 def test_experts_sharded_over_four_devices(kind):
     recipe, (x, w, dy) = CASES["nvfp4"], inputs()
     types = (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),)
-    mesh = jax.make_mesh((4,), ("experts",), axis_types=types)
+    mesh = jax.make_mesh((4,), ("experts",), axis_types=types, devices=jax.devices("cpu"))
 
     def layer(x, w):
         return mx.ragged_dot(x, w, SIZES, recipe=recipe)

@@ -51,10 +51,10 @@ def scaled_matmul(
         ValueError: If the shapes do not fit, or the device cannot multiply these formats.
 
     Examples:
-        >>> from mxjax import quantize
-        >>> a = quantize(jnp.ones((1, 64)), "mxfp8")
-        >>> b = quantize(jnp.ones((64, 2)), "mxfp4", axis=0)
-        >>> print(scaled_matmul(a, b))
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> a = mx.quantize(jnp.ones((1, 64)), "mxfp8")
+        >>> b = mx.quantize(jnp.ones((64, 2)), "mxfp4", axis=0)
+        >>> print(mx.scaled_matmul(a, b))
         [[64. 64.]]
     """
     return matmul(*checked_operands(a, b, c), hardware=as_arithmetic(hardware))
@@ -73,10 +73,18 @@ def certain(
     adders as wide as the model's, so it can be trusted even where the model is only inferred. The
     test is sufficient but not necessary, and speaks of the accumulator, before any tensor scale.
 
+    Returns:
+        Booleans `[..., M, N]`.
+
+    Raises:
+        TypeError: As `scaled_matmul` does.
+        ValueError: Likewise; or if `hardware` is no device, or applies the scales outside its unit.
+
     Examples:
-        >>> from mxjax import quantize
-        >>> a = quantize(jnp.array([[1.0, 1.0], [1.0, 2**-14]]), "mxfp8")
-        >>> print(certain(a, quantize(jnp.ones((2, 1)), "mxfp8", axis=0), hardware="gfx950").T)
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> a = mx.quantize(jnp.array([[1.0, 1.0], [1.0, 2**-14]]), "mxfp8")
+        >>> b = mx.quantize(jnp.ones((2, 1)), "mxfp8", axis=0)
+        >>> print(mx.hardware.certain(a, b, hardware="gfx950").T)
         [[ True False]]
     """
     return _certain_p(*checked_operands(a, b, c), device=as_device(hardware, "certain"))[0]
@@ -150,7 +158,7 @@ def along(x: MXArray, axis: int) -> MXArray:
         return MXArray.from_codes(load(x, x.length), x.scales, x.format, axis, x.tensor_scale)
     raise ValueError(
         f"{x} is scaled along axis {x.axis}, but this matmul contracts its axis {axis}. "
-        f"Quantise it with axis={axis}."
+        f"Quantise it with axis={axis}, or pass its .mT if it is stored transposed."
     )
 
 
@@ -172,7 +180,7 @@ def accumulated(
     if hardware == "native" and not cpu:
         return native.matmul(a, b, c, functools.partial(accumulated, hardware=None, cpu=cpu))
     if hardware in (None, "native"):
-        return backend.matmul(a, b, c, bfloat16=not cpu or backend.cpu_multiplies_bfloat16())
+        return backend.matmul(a, b, c, cpu=cpu)
     route = units.route_for(hardware, a, b) if isinstance(hardware, Device) else None
     tiles = CPU_TILES if cpu else LARGE_TILES
     steps = functools.partial(multiply, route=route, tiles=tiles, length=length)
