@@ -1,7 +1,6 @@
 """The backend's own matmul, fed so that it multiplies its operands exactly."""
 
 import functools
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ from mxjax._src.formats import codes, floats
 from mxjax._src.formats.element import BFLOAT16
 from mxjax._src.matmul import packed
 from mxjax._src.matmul.operand import Operand
+from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.xla.fusion import materialize, transposed
+from mxjax._src.xla.primitive import Primitive
 
 
 @functools.cache
@@ -36,6 +37,8 @@ def _fits_bfloat16(x: Operand) -> bool:
 
 def _floats(x: Operand, short: bool) -> Array:
     """`x` without its tensor scale, as float32 or, if `short`, as bfloat16."""
+    if short and x.format is None:
+        return lax.optimization_barrier(x.x)  # Or XLA may skip the rounding that made it.
     bits = floats.to_bits(packed.values(x.x)) if x.packed else x.bits()
     return codes.cut_to_bfloat16(bits) if short else floats.from_bits(bits)
 
@@ -47,6 +50,27 @@ def _short(*operands: Operand, cpu: bool) -> bool:
 def decoded(x: Operand, *, cpu: bool) -> Operand:
     """`x` without its tensor scale, as the floats that `matmul` would make of it at each call."""
     return Operand(_floats(x, _short(x, cpu=cpu)), axis=x.axis)
+
+
+def quantised(left: Operand, right: Operand) -> tuple[Operand, Operand]:
+    """For a CPU: each quantised in a call of its own, which layers with the same input share."""
+    short = _short(left, right, cpu=True)
+
+    def one(x: Operand, axis: int) -> Operand:
+        if x.quantizer is None:
+            return x
+        values, *scale = _quantised_p(x, short=short, axis=axis)
+        return Operand(values, scale[0] if scale else None, axis=axis)
+
+    return one(left, -1), one(right, right.axis)
+
+
+def _quantised(x: Operand, short: bool, axis: int) -> tuple[Array, Array | None]:
+    """The floats of `x` and its tensor scale, with the contracted axis moved to `axis`."""
+    values, scale = _floats(x, short), x.multiplier()
+    if axis == x.axis:
+        return values, scale
+    return transposed(values), None if scale is None else align_leading(scale, values.ndim).mT
 
 
 def matmul(left: Operand, right: Operand, c: Array | None, *, cpu: bool) -> Array:
@@ -61,7 +85,7 @@ def matmul(left: Operand, right: Operand, c: Array | None, *, cpu: bool) -> Arra
     a = _floats(left, short)
     if left.axis == -2:
         a = transposed(a)  # XLA's fast CPU kernels read the left operand by rows only.
-    if right.packed:
+    if right.packed and packed.is_large(right.x, a.shape):
         total = packed.product(a, right.x, whole, cpu=cpu)
     else:
         total = _dot(a, _floats(right, short), right.axis)
@@ -72,11 +96,27 @@ def matmul(left: Operand, right: Operand, c: Array | None, *, cpu: bool) -> Arra
     return total + start if a.shape[-1] != 0 else jnp.broadcast_to(start, total.shape)
 
 
+def rescaled(total: Array, scales: list[Array]) -> Array:
+    """`total` times the product of `scales`, which has float32's precision but any exponent."""
+    significand, exponent = jnp.float32(1), jnp.int32(0)
+    for scale in scales:
+        bits = floats.to_bits(scale)
+        magnitude = bits & floats.MAGNITUDE
+        ordinary, normal = (magnitude > 0) & (magnitude < floats.INF), floats.normalize(magnitude)
+        shift = jnp.where(ordinary, (normal >> 23) - 127, 0)
+        unit = floats.from_bits(bits & floats.SIGN | normal - (shift << 23))
+        significand, exponent = significand * jnp.where(ordinary, unit, scale), exponent + shift
+    first = jnp.clip(exponent, -126, 125)
+    rest = floats.power_of_two(jnp.clip(exponent - first, -126, 127))
+    return total * (significand * floats.power_of_two(first)) * rest
+
+
 def _holds_the_weights(left: Operand, right: Operand) -> bool:
-    """Whether `left` is a large packed matrix, and `right` a few columns, far fewer than its rows."""
+    """Whether `left` is large and packed, and has far more rows than `right` has columns."""
+    if not (left.packed and packed.is_large(left.x, right.shape)):
+        return False
     rows, columns = (x.shape[-3 - x.axis] for x in (left, right))
-    large = len(left.shape) <= len(right.shape) and math.prod(left.shape[-2:]) >= packed.SMALLEST
-    return left.packed and large and columns <= min(packed.FEW_ROWS, rows // 4)
+    return len(left.shape) <= len(right.shape) and columns <= min(packed.FEW_ROWS, rows // 4)
 
 
 def _dot(a: Array, b: Array, axis: int) -> Array:
@@ -91,3 +131,6 @@ def _dot(a: Array, b: Array, axis: int) -> Array:
         return lax.dot_general(a, b, dimensions, lax.Precision.HIGHEST, jnp.float32)
     # In jaxlib 0.10, a CPU's bfloat16 dot fails if a later transpose is folded into it.
     return materialize(lax.dot_general(a, b, dimensions, lax.Precision.DEFAULT, jnp.float32))
+
+
+_quantised_p = Primitive("mx_operand", _quantised, once=True)

@@ -215,5 +215,6 @@ _grouped_p = Primitive(
     "mx_grouped_matmul",
     functools.partial(_grouped, cpu=False),
     _no_tangent,
+    once=True,
     cpu=functools.partial(_grouped, cpu=True),
 )

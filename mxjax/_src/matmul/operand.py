@@ -25,7 +25,7 @@ class Operand:
 
     Attributes:
         x: The packed array, or the floats.
-        tensor_scale: In place of the one that floats would get.
+        tensor_scale: In place of the one that floats would get; without a quantiser, their factor.
         key: If the quantiser needs one.
         quantizer: For floats; `None` leaves them as they are.
         axis: The contracted axis, -1 or -2.
@@ -107,7 +107,7 @@ class Operand:
         """The tensor scale that `bits` and `codes` leave out."""
         if self.quantizer is not None:
             return self._parts.tensor_scale
-        return self.x.tensor_scale if self.packed else None
+        return self.x.tensor_scale if self.packed else self.tensor_scale
 
 
 def _straight_through(primals: tuple[Operand], dots: tuple[Operand]) -> Array:
@@ -118,4 +118,6 @@ def _straight_through(primals: tuple[Operand], dots: tuple[Operand]) -> Array:
 
 
 # `fake_quantize` would round the result to the source's type, on which the codes may depend too.
-_values_p = Primitive("mx_values", lambda x: x._parts.values(jnp.float32), _straight_through)
+_values_p = Primitive(
+    "mx_values", lambda x: x._parts.values(jnp.float32), _straight_through, once=True
+)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -165,6 +166,8 @@ def along(x: MXArray, axis: int) -> MXArray:
 def _product(
     a: Operand, b: Operand, c: Array | None, length: Array | None, hardware: Arithmetic, cpu: bool
 ) -> Array:
+    if hardware in (None, "native") and cpu:
+        a, b = backend.quantised(a, b)
     return rescaled(accumulated(a, b, c, hardware, cpu, length), a, b, hardware)
 
 
@@ -193,13 +196,13 @@ def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Arra
     for x, transposed in ((a, a.axis == -2), (b, b.axis == -1)):
         if (scale := x.multiplier()) is not None:
             scale = align_leading(scale, len(x.shape))
-            scales.append(floats.signed_float64(scale.mT if transposed else scale))
+            scales.append(scale.mT if transposed else scale)
     if not scales:
         return total
-    # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
-    alpha = jax.lax.reduce_precision(functools.reduce(jnp.multiply, scales), 11, 23)
     if hardware in (None, "native"):
-        return (total.astype(jnp.float64) * alpha).astype(jnp.float32)
+        return backend.rescaled(total, scales)
+    # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
+    alpha = jax.lax.reduce_precision(math.prod(map(floats.signed_float64, scales)), 11, 23)
     scaled = floats.signed_float64(total) * alpha
     nan = jnp.where(jnp.isnan(total), total, jnp.nan)
     return jnp.where(jnp.isnan(scaled), nan, floats.from_bits(floats.signed_bits(scaled)))
@@ -224,14 +227,14 @@ def _result_spec(a: Operand, b: Operand) -> PartitionSpec | None:
     )
 
 
-def _primitive(name: str, function: Callable[..., Array], tangent: Any = None) -> Primitive:
+def _primitive(name: str, function: Callable[..., Array], **options: Any) -> Primitive:
     """With a reference that suits accelerators, and a lowering that is tuned for CPUs."""
 
     def lowering(a: Operand, b: Operand, *rest: Array | None, **params: Any) -> Array:
         return sharded(functools.partial(function, **params), _result_spec(a, b))(a, b, *rest)
 
     reference, on_cpu = (functools.partial(lowering, cpu=cpu) for cpu in (False, True))
-    return Primitive(name, reference, tangent, cpu=on_cpu)
+    return Primitive(name, reference, cpu=on_cpu, **options)
 
 
 def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
@@ -261,5 +264,11 @@ def _tangent(primals: Any, dots: Any, **params: Any) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-scaled_matmul_p = _primitive("mx_scaled_matmul", _product, _tangent)
+scaled_matmul_p = _primitive(
+    "mx_scaled_matmul",
+    _product,
+    tangent=_tangent,
+    # The backend's product is short, and its operands are calls of their own.
+    once=lambda hardware: hardware not in (None, "native"),
+)
 _certain_p = _primitive("mx_certain", _certain)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,12 @@ Product = Callable[[Array, MXArray], Array]
 SMALLEST = 1 << 16  # A matrix with fewer weights is decoded in no time.
 FEW_ROWS = 512  # With more, the matmul takes much longer than storing the decoded weights.
 PIECE = 1 << 20  # So many floats stay in a CPU's cache.
+
+
+def is_large(w: MXArray, beside: tuple[int, ...]) -> bool:
+    """Whether `product` suits `w`, and an operand of the shape `beside`. It needs known sizes."""
+    symbolic = any(map(jax.export.is_symbolic_dim, (*w.shape, *beside)))
+    return not symbolic and math.prod(w.shape[-2:]) >= SMALLEST
 
 
 def values(w: MXArray) -> Array:
@@ -47,6 +54,8 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
 
     @jax.custom_batching.custom_vmap
     def chosen(x: Array, w: MXArray) -> Array:
+        if not is_large(w, x.shape):  # An exported `vmap` may have an unknown size.
+            return whole(x, w)
         rows = math.prod(_result_shape(x, w)[:-1]) // max(math.prod(w.shape[:-2]), 1)
         if rows != 1:
             return _in_pieces(whole, x, w, PIECE) if cpu and 0 < rows <= FEW_ROWS else whole(x, w)
@@ -56,22 +65,21 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
         return _in_pieces(fused, x, w, 2 * run * PIECE) if cpu else fused(x, w)
 
     @chosen.def_vmap
-    def _(size: int, batched: list[object], x: Array, w: MXArray) -> tuple[Array, bool]:
+    def _(size: int, batched: list[Any], *operands: Any) -> tuple[Array, bool]:
         # A mapped axis may bring many more rows, so it becomes a leading one before the choice.
         mapped = [any(jax.tree.leaves(flags)) for flags in batched]
-        rank = max(t.ndim - flag for t, flag in zip((x, w), mapped, strict=True))
+        rank = max(x.ndim - flag for x, flag in zip(operands, mapped, strict=True))
 
         def leading(leaf: Array, has_axis: bool) -> Array:
             leaf = leaf if has_axis else lax.broadcast(leaf, [size])
             return jnp.expand_dims(leaf, range(1, rank + 2 - leaf.ndim))
 
-        x, w = (
-            jax.tree.map(leading, t, flags) if flag else t
-            for t, flags, flag in zip((x, w), batched, mapped, strict=True)
-        )
-        return chosen(x, w), True
+        each = zip(operands, batched, mapped, strict=True)
+        return chosen(
+            *(jax.tree.map(leading, x, has) if flag else x for x, has, flag in each)
+        ), True
 
-    return whole(x, w) if math.prod(w.shape[-2:]) < SMALLEST else chosen(x, _in_vectors(w))
+    return chosen(x, _in_vectors(w))
 
 
 def _result_shape(x: Array, w: MXArray) -> tuple[int, ...]:
