@@ -22,6 +22,7 @@ from mxjax._src.matmul.operand import Operand
 from mxjax._src.measures.operands import Meter, sums
 from mxjax._src.measures.tensors import (
     QuantizationError,
+    energy,
     format_errors,
     known,
     quantization_error,
@@ -83,7 +84,7 @@ class GradientError:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sensitivity:
+class LayerSensitivity:
     """The relative RMS error of the model's output, and its loss, with only `layer` quantised."""
 
     layer: str = column("layer")
@@ -119,14 +120,18 @@ class Monitor(Meter):
         sample: Of an operand with more values, about this many are measured: whole vectors along
             the contracted axis, evenly spread. `None` measures all, which can double a step's time.
 
+    Raises:
+        ValueError: If `sample` is neither a positive whole number nor `None`.
+
     Examples:
-        >>> from mxjax import recipes
-        >>> from mxjax.nnx import Linear
-        >>> model, monitor = Linear(32, 32, recipe=recipes.mxfp8(), rngs=nnx.Rngs(0)), Monitor()
-        >>> with monitor.watching(model):
-        ...     _ = nnx.grad(lambda model: model(jnp.ones((32, 32))).sum())(model)
-        >>> [(row.matmul, row.operand) for row in monitor.table()][:3]
-        [('forward', 'inputs'), ('forward', 'weights'), ('dgrad', 'gradient')]
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import analysis, nnx as mxnn
+        >>> model = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> with analysis.Monitor().watching(model) as monitor:
+        ...     y = model(jnp.ones((4, 32)))
+        >>> [(row.matmul, row.operand) for row in monitor.table()]
+        [('forward', 'weights')]
     """
 
     def __init__(self, sample: int | None = 2**15) -> None:
@@ -134,13 +139,20 @@ class Monitor(Meter):
 
     @contextlib.contextmanager
     def watching(self, model: nnx.Module) -> Iterator["Monitor"]:
-        """Starts afresh, and measures a converted model. Split the model inside the block."""
+        """Starts afresh, and measures a converted model. Split the model inside the block.
+
+        Yields:
+            The monitor.
+
+        Raises:
+            ValueError: If no layer has a recipe.
+        """
         self.clear()
         with watching(model, self):
             yield self
 
     def table(self) -> Table[OperandError]:
-        """A row for each operand, with all calls since `clear` or `watching` pooled.
+        """Returns a row for each operand, with all calls since `clear` or `watching` pooled.
 
         Raises:
             ValueError: If nothing has been measured.
@@ -173,8 +185,7 @@ class _Unquantised(Meter):
         if product.name == "dgrad":
             found.pop("weights", None)
         elif product.config.lhs or product.config.rhs:
-            figures = sums(product.exact(), Operand(product.result))
-            found["outputs"] = jnp.append(figures, jnp.float32(product.result.size))
+            found["outputs"] = sums(product.exact(), Operand(product.result), product.result.size)
         return found
 
 
@@ -203,6 +214,20 @@ def layer_errors(
     With a `loss`, the gradient of each layer's outputs is measured too, as dgrad quantises it. A
     layer that is called several times, or a stack of layers, is pooled. Layers that share a tensor
     scale are measured under it. What a whole quantiser of a user's clips is not known.
+
+    Returns:
+        A row for each layer and tensor, with its `sqnr_db` and the shares `clipped` and `flushed`.
+
+    Raises:
+        ValueError: If no layer has a recipe, or one is frozen.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import analysis, nnx as mxnn
+        >>> model = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> [row.tensor for row in analysis.layer_errors(model, jnp.ones((4, 32)))]
+        ['weights', 'outputs']
     """
     copy, meter = _copy(model, jax.random.key(seed)), _Unquantised()
     with watching(copy, meter):
@@ -220,15 +245,30 @@ def layer_errors(
 
 
 def _energy(tree: Any) -> float:
-    return sum(float(np.square(np.asarray(x, float)).sum()) for x in jax.tree.leaves(tree))
+    return sum(energy(np.asarray(x, float)) for x in jax.tree.leaves(tree))
 
 
 def gradient_errors(
     model: nnx.Module, *inputs: Any, loss: Loss, draws: int = 16, seed: int = 0
 ) -> Table[GradientError]:
-    """Bias, variance and cosine of the gradient under the model's recipes; `"all"` comes first.
+    """How the gradient under the model's recipes relates to the unquantised one.
 
     Only the rounding noise differs between the draws. Dropout keeps its masks.
+
+    Returns:
+        A row for `"all"` and then for each `parameter`, with its `bias`, `variance` and `cosine`.
+
+    Raises:
+        ValueError: If no layer has a recipe, one is frozen, or `draws` is less than 2.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import analysis, nnx as mxnn
+        >>> model = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> table = analysis.gradient_errors(model, jnp.ones((4, 32)), loss=jnp.sum)
+        >>> [row.parameter for row in table]
+        ['all', 'bias', 'kernel']
     """
     if draws < 2:
         raise ValueError(f"A variance needs draws=2 or more; got {draws}.")
@@ -276,8 +316,25 @@ def gradient_errors(
 
 def sensitivity(
     model: nnx.Module, *inputs: Any, loss: Loss | None = None, seed: int = 0
-) -> Table[Sensitivity]:
-    """The layers, worst first, by what quantising each alone does to the loss, or the output."""
+) -> Table[LayerSensitivity]:
+    """What quantising each layer alone does to the output, and to any loss.
+
+    Returns:
+        A row for each `layer`, with its `output_error` and `loss_increase`. The worst comes first:
+        by the loss if there is one.
+
+    Raises:
+        ValueError: If no layer has a recipe, or one is frozen.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import analysis, nnx as mxnn
+        >>> model = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> [row] = analysis.sensitivity(model, jnp.ones((4, 32)))
+        >>> 0 < row.output_error < 0.3
+        True
+    """
     graph, state = nnx.split(model)
 
     @jax.jit
@@ -291,5 +348,5 @@ def sensitivity(
         output, value = run(state, inputs, index)
         noise = _energy(jax.tree.map(functools.partial(np.subtract, dtype=float), output, exact))
         increase = None if loss is None else float(value) - float(base)
-        rows.append(Sensitivity(path, math.sqrt(ratio(noise, size)), increase))
+        rows.append(LayerSensitivity(path, math.sqrt(ratio(noise, size)), increase))
     return Table(sorted(rows, key=lambda r: -(r.loss_increase or 0 if loss else r.output_error)))

@@ -72,11 +72,16 @@ def _install(layer: nn.Module, name: str, hook: _Dot) -> None:
 class Dense(nn.Dense):
     """`flax.linen.Dense` with a `recipe`.
 
+    Raises:
+        TypeError: If `recipe` is no `Recipe`, or the layer is also given a hook for its matmul.
+
     Examples:
-        >>> import jax, mxjax as mx
-        >>> layer, x = Dense(8, recipe=mx.recipes.mxfp8()), jax.numpy.ones((2, 64))
-        >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
-        (2, 8)
+        >>> import jax, jax.numpy as jnp, mxjax as mx
+        >>> from mxjax import linen as mxlinen
+        >>> layer = mxlinen.Dense(32, recipe=mx.recipes.qat("mxfp4"))
+        >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((4, 32)))
+        >>> y.shape
+        (4, 32)
     """
 
     recipe: Recipe = dataclasses.field(kw_only=True)
@@ -87,7 +92,19 @@ class Dense(nn.Dense):
 
 
 class DenseGeneral(nn.DenseGeneral):
-    """`flax.linen.DenseGeneral` with a `recipe`. Several input axes are blocked as one."""
+    """`flax.linen.DenseGeneral` with a `recipe`. Several input axes are blocked as one.
+
+    Raises:
+        TypeError: If `recipe` is no `Recipe`, or the layer is also given a hook for its matmul.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, mxjax as mx
+        >>> from mxjax import linen as mxlinen
+        >>> layer = mxlinen.DenseGeneral((2, 16), recipe=mx.recipes.qat("mxfp4"))
+        >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((4, 32)))
+        >>> y.shape
+        (4, 2, 16)
+    """
 
     recipe: Recipe = dataclasses.field(kw_only=True)
 
@@ -97,7 +114,19 @@ class DenseGeneral(nn.DenseGeneral):
 
 
 class Conv(nn.Conv):
-    """`flax.linen.Conv` with a `recipe`. Blocks run over a window's positions, then channels."""
+    """`flax.linen.Conv` with a `recipe`. Blocks run over a window's positions, then channels.
+
+    Raises:
+        TypeError: If `recipe` is no `Recipe`, or the layer is also given a hook for its matmul.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, mxjax as mx
+        >>> from mxjax import linen as mxlinen
+        >>> layer = mxlinen.Conv(4, kernel_size=3, recipe=mx.recipes.qat("mxfp4"))
+        >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((5, 4)))
+        >>> y.shape
+        (5, 4)
+    """
 
     recipe: Recipe = dataclasses.field(kw_only=True)
 
@@ -111,6 +140,17 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     With `attention=True` its own two matmuls follow the recipe too, and no forward scale is shared
     between tokens.
+
+    Raises:
+        TypeError: If `recipe` is no `Recipe`, or the layer is also given a hook for its matmul.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, mxjax as mx
+        >>> from mxjax import linen as mxlinen
+        >>> layer = mxlinen.MultiHeadDotProductAttention(2, recipe=mx.recipes.qat("mxfp4"))
+        >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((4, 32)))
+        >>> y.shape
+        (4, 32)
     """
 
     recipe: Recipe = dataclasses.field(kw_only=True)

@@ -24,6 +24,10 @@ def test_errors_pool_by_adding():
     assert vars(pooled) == pytest.approx(vars(analysis.quantization_error(w, "mxfp4")))
 
 
+def test_noise_without_a_signal():
+    assert analysis.QuantizationError(values=1, noise=1).sqnr_db == -math.inf
+
+
 def test_a_tensor_scale_clips_nothing():
     assert not any(
         analysis.quantization_error(normal(8, 8, seed=s), "fp8_e4m3").clipped for s in range(8)

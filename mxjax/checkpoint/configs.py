@@ -1,8 +1,10 @@
 """What a checkpoint's configuration says of its layout."""
 
+import contextlib
 import fnmatch
+import re
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -44,29 +46,42 @@ class Allowed(NamedTuple):
     of_module: Callable[[str], Sequence[Layout]]
 
 
-def allowed_layouts(folder: Path, config: Config) -> Allowed:
-    """The layouts that the configuration leaves possible."""
-    older = read_json(folder / "hf_quant_config.json")
+@contextlib.contextmanager
+def parsing(folder: Path) -> Iterator[None]:
+    """Turns the errors of settings that have the wrong structure into a `SourceError`."""
     try:
-        nested = config.get("text_config") or {}
-        settings = config.get("quantization_config") or nested.get("quantization_config")
-        if older and (not settings or settings.get("quant_method", "modelopt") == "modelopt"):
-            settings = older["quantization"] | {"quant_method": "modelopt"}
-        if not settings:
-            return Allowed(LAYOUTS, lambda module: LAYOUTS)
-        method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-        given = _deepseek(config, settings) if method == "fp8" else []
-        if given:  # ModelOpt may have quantised some layers again.
-            method, settings = "modelopt", {"quant_algo": None, **settings}
-        if method not in _READERS:
-            _refuse(f"quant_method {method!r}")
-        maker, reader = _READERS[method]
-        formats = reader(settings)
-    except (TypeError, LookupError, AttributeError) as error:
+        yield
+    except (TypeError, LookupError, AttributeError, re.error) as error:
         raise SourceError(
             f"The quantisation settings in {str(folder)!r} are malformed ({error!r}). Download "
             "the checkpoint's configuration again."
         ) from error
+
+
+def stated_settings(folder: Path, config: Config) -> Config:
+    """A model's quantisation settings, wherever it has them. ModelOpt's get a `quant_method`."""
+    older, modelopt = read_json(folder / "hf_quant_config.json"), {"quant_method": "modelopt"}
+    with parsing(folder):
+        nested = config.get("text_config") or {}
+        settings = config.get("quantization_config") or nested.get("quantization_config") or {}
+        if older and settings.get("quant_method", "modelopt") == "modelopt":
+            return older["quantization"] | modelopt
+        return modelopt | settings if "quant_algo" in settings else settings
+
+
+def allowed_layouts(folder: Path, config: Config) -> Allowed:
+    """The layouts that the configuration leaves possible."""
+    if not (settings := stated_settings(folder, config)):
+        return Allowed(LAYOUTS, lambda module: LAYOUTS)
+    with parsing(folder):
+        method = settings.get("quant_method")
+        given = _deepseek(config, settings) if method == "fp8" else []
+        if given:  # ModelOpt may have quantised some layers again.
+            method, settings = "modelopt", {"quant_algo": None, **settings}
+        if method not in _BY_METHOD:
+            _refuse(f"quant_method {method!r}")
+        maker, parse = _BY_METHOD[method]
+        formats = parse(settings)
     own = [layout for layout in LAYOUTS if layout.maker == maker]
     return Allowed(
         [*LAYOUTS, *given],
@@ -158,7 +173,7 @@ def _quark(settings: Config) -> Formats:
 
 _QUARK_SCALES = [[scale, axis] for scale in ("e8m0", None) for axis in (-1, 1, None)]
 
-_READERS: dict[str, tuple[str, Callable[[Config], Formats]]] = {
+_BY_METHOD: dict[str, tuple[str, Callable[[Config], Formats]]] = {
     "mxfp4": (GPT_OSS, lambda settings: lambda module: ["mxfp4"]),
     "compressed-tensors": (COMPRESSED, _compressed),
     "modelopt": (MODELOPT, _modelopt),

@@ -16,6 +16,9 @@ from mxjax._src.formats import as_format
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import FLOATS, dequantize, quantize, shared_tensor_scale
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, scale_rules
+from mxjax._src.quantize.roundings import ROUNDINGS
+from mxjax._src.quantize.rules import SCALE_RULES
+from mxjax._src.sources import locate
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns, as_patterns, matches
 from mxjax._src.xla.primitive import CPU_OPTIONS
@@ -23,10 +26,12 @@ from mxjax.checkpoint import folders
 from mxjax.checkpoint.arranging import Item, arranged
 from mxjax.checkpoint.layouts import Layout, is_moderate
 from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
-from mxjax.checkpoint.reading import Checkpoint, load, locate
+from mxjax.checkpoint.reading import Checkpoint, load
 from mxjax.checkpoint.selecting import Selection
 from mxjax.checkpoint.serving import Activations, Target, as_readers
 from mxjax.checkpoint.writing import write
+
+Progress = Callable[[Sequence[Any]], Iterable[Any]]  # Such as `tqdm`.
 
 CHUNK = 1 << 17
 BEST_RULES = ("even", "search")  # A format gets the first that applies to it.
@@ -36,7 +41,7 @@ _quantize = jax.jit(quantize, static_argnums=1, compiler_options=CPU_OPTIONS)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Converted:
     """What `convert` did.
 
     Attributes:
@@ -84,8 +89,8 @@ def convert(
     target: Target = None,
     revision: str | None = None,
     overwrite: bool = False,
-    progress: Callable[[Sequence[str]], Iterable[str]] = iter,
-) -> Report:
+    progress: Progress = iter,
+) -> Converted:
     """Quantises a model's linear layers and experts, and saves them with all else that it has.
 
     Embeddings, output heads, routers and vision towers are kept as they are. Layers that a server
@@ -105,8 +110,22 @@ def convert(
         overwrite: Whether to replace a checkpoint at `destination`.
         progress: Wraps the list of tensor names, as `tqdm` does.
 
+    Returns:
+        A report that prints in a few lines. Its `converted` lists the quantised weights, `kept` has
+        the reason for each other matrix, and `readers` are the programs that are known to load the
+        folder.
+
     Raises:
         ValueError: If a target would refuse or misread the result. Nothing is written then.
+        FileExistsError: As for `save`.
+
+    Examples:
+        >>> import tempfile, numpy as np
+        >>> from mxjax import checkpoint
+        >>> with tempfile.TemporaryDirectory() as top:
+        ...     checkpoint.save(f"{top}/plain", {"proj.weight": np.ones((32, 32), np.float32)})
+        ...     print(checkpoint.convert(f"{top}/plain", f"{top}/packed", "mxfp4").converted)
+        ['proj.weight']
     """
     quantizer = best_quantizer(quantizer)
     job = Conversion(source, [quantizer], exclude, include, activations, target, revision)
@@ -196,7 +215,7 @@ class Conversion:
         chosen: Plan,
         format: str,
         overwrite: bool,
-    ) -> Report:
+    ) -> Converted:
         """Saves the `tensors`, which are made only once the destination is known to be free."""
         model, base, family = self._model, self._base, self.family
         needed = folders.every_file(base) if base else model.files
@@ -213,7 +232,7 @@ class Conversion:
                 why = "a single file brings no configuration"
             notes = (f"Unverified: {why}.", *notes)
         kept = {name: why for name, why in self.kept.items() if len(model.shapes[name]) > 1}
-        return Report(format, [*chosen.quantised], kept, layout, chosen.readers, left, notes)
+        return Converted(format, [*chosen.quantised], kept, layout, chosen.readers, left, notes)
 
 
 def _layout(
@@ -246,9 +265,7 @@ def _kept(model: Checkpoint, selection: Selection) -> dict[str, str]:
 
 
 def _converted(
-    job: Conversion,
-    quantizer: Quantizer,
-    progress: Callable[[Sequence[str]], Iterable[str]],
+    job: Conversion, quantizer: Quantizer, progress: Progress
 ) -> Iterator[tuple[str, Any]]:
     """Reads each tensor once. The members of a fused group are read together."""
     items, family = job.items, job.family
@@ -289,16 +306,19 @@ def _largest(name: str, x: np.ndarray) -> float:
     return top
 
 
+def tensor_scale_for(largest: Any, quantizer: Quantizer) -> jax.Array | None:
+    """That of any tensor with this `largest` magnitude, if the quantiser computes one."""
+    if not quantizer.measures_tensor:
+        return None
+    return shared_tensor_scale([jnp.asarray(np.array([largest], np.float32))], (quantizer,))
+
+
 def _quantized(name: str, x: np.ndarray, quantizer: Quantizer, largest: float) -> MXArray:
     """`quantize`, under the tensor scale of `largest` unless the quantiser has its own."""
-    scale = None
-    if quantizer.measures_tensor:
-        scale = np.asarray(
-            shared_tensor_scale([jnp.asarray(np.array([largest], np.float32))], (quantizer,))
-        )
-    if isinstance(quantizer.scale_rule, str) and isinstance(quantizer.rounding, str):
+    scale = tensor_scale_for(largest, quantizer)
+    if quantizer.rule in SCALE_RULES.values() and quantizer.rounder in ROUNDINGS.values():
         return _in_chunks(x, quantizer, scale)
-    # A user's function may look at a block's place or at its neighbours, so it sees them all.
+    # Any other stage may look at a block's place or at its neighbours, and may give NaN.
     q = quantize(x, quantizer, tensor_scale=scale)
     if np.isnan(dequantize(q)).any():
         raise ValueError(
@@ -308,7 +328,7 @@ def _quantized(name: str, x: np.ndarray, quantizer: Quantizer, largest: float) -
     return q
 
 
-def _in_chunks(x: np.ndarray, quantizer: Quantizer, scale: np.ndarray | None) -> MXArray:
+def _in_chunks(x: np.ndarray, quantizer: Quantizer, scale: jax.Array | None) -> MXArray:
     """`quantize` in chunks of whole blocks and words, so that one shape is compiled."""
     size, flat = max(CHUNK // _multiple(quantizer), 1) * _multiple(quantizer), x.reshape(-1)
     chunks = [flat[start : start + size] for start in range(0, flat.size, size)]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ from mxjax._src.formats.scales import storage
 from mxjax._src.quantize.array import MXArray, checked_tensor_scale
 from mxjax._src.quantize.blocks import Blocks, checked_axis
 from mxjax._src.quantize.packed import to_words
-from mxjax._src.sources import SourceError, Stored
+from mxjax._src.sources import Entry, SourceError, locate
 from mxjax.checkpoint.configs import Allowed, allowed_layouts
 from mxjax.checkpoint.layouts import (
     DEEPSEEK_SCALES,
@@ -47,7 +46,7 @@ class _Reader(NamedTuple):
     shape: tuple[int, ...]
 
 
-Readers = dict[str, _Reader | Stored]
+Readers = dict[str, _Reader | Entry]
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -86,39 +85,36 @@ class Checkpoint(Mapping[str, Tensor]):
         return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
 
 
-def locate(
-    source: PathLike, *, revision: str | None = None, weights: bool = True, side_files: bool = False
-) -> Path:
-    """A file or folder. A model on the Hub is downloaded: its configuration, and what is asked.
-
-    Args:
-        source: As for `load`.
-        revision: As for `load`.
-        weights: Whether to download one copy of the weights.
-        side_files: Whether to download every file that is not a copy of the weights. If the Hub
-            cannot supply some, a warning names them, and the folder holds what is cached.
-    """
-    return sources.locate(
-        os.fspath(source), revision=revision, weights=weights, side_files=side_files
-    )
-
-
 def load(source: PathLike, *, revision: str | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping from the usual names, such as `"proj.weight"`.
-
-    Each quantised weight is an `MXArray`, packed and in its stored axis order. Others are NumPy
-    arrays. A layout that cannot be applied in full, or told from another, raises a `ValueError`.
 
     Args:
         source: A `.safetensors` file, a folder of them, or `owner/name` on the Hugging Face Hub.
             Plain arrays may also come from a `.npy` or `.npz` file.
         revision: A branch, tag or commit of a model on the Hub.
+
+    Returns:
+        Each quantised weight as an `MXArray`, packed and in its stored axis order, and the other
+        tensors as NumPy arrays.
+
+    Raises:
+        ValueError: If the source cannot be read, or a layout cannot be applied in full or told from
+            another.
+
+    Examples:
+        >>> import tempfile, numpy as np, mxjax as mx
+        >>> from mxjax import checkpoint
+        >>> weight = mx.quantize(np.ones((32, 32), np.float32), "mxfp4")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint.save(folder, {"proj.weight": weight})
+        ...     print(checkpoint.load(folder)["proj.weight"])
+        MXArray(mxfp4[32,32], axis=-1, 544 bytes)
     """
     path = locate(source, revision=revision).absolute()
     files, stored, metadata = sources.open_tensors(path)
     if not metadata:
         return Checkpoint(dict(stored), path, {}, files)
-    folder = path if path.is_dir() else path.parent
+    folder = sources.folder_of(path)
     config = sources.read_json(folder / "config.json")
     allowed, left, readers = allowed_layouts(folder, config), dict(stored), Readers()
     with sources.reading(path):
@@ -139,7 +135,7 @@ def load(source: PathLike, *, revision: str | None = None) -> Checkpoint:
 
 
 def _take_noted(
-    metadata: list[Mapping[str, str]], left: dict[str, Stored], readers: Readers
+    metadata: list[Mapping[str, str]], left: dict[str, Entry], readers: Readers
 ) -> dict[str, tuple[float, int | None]]:
     """Moves the tensors that `save` has described to `readers`; returns `_weight`'s notes."""
     noted = {}
@@ -217,7 +213,7 @@ def _own(name: str, parts: list[Any], format: Format, axis: int, length: int) ->
 
 
 def _layout(
-    name: str, stored: dict[str, Stored], allowed: Allowed
+    name: str, stored: dict[str, Entry], allowed: Allowed
 ) -> tuple[str, Layout, tuple[int, ...]] | None:
     """The stem, layout and shape of the weight whose elements are `name`, if they are any."""
     named = [
@@ -253,7 +249,7 @@ def _layout(
     )
 
 
-def _shape(layout: Layout, stem: str, stored: dict[str, Stored]) -> tuple[int, ...] | None:
+def _shape(layout: Layout, stem: str, stored: dict[str, Entry]) -> tuple[int, ...] | None:
     """The weight's shape, if its parts are there as `layout` has them."""
     if any(
         stem + s not in stored or stored[stem + s].dtype not in t for s, t in layout.parts.items()
@@ -273,7 +269,7 @@ def _check_order(name: str, layout: Layout, metadata: list[Mapping[str, str]]) -
         )
 
 
-def _check_plain(name: str, stored: dict[str, Stored]) -> None:
+def _check_plain(name: str, stored: dict[str, Entry]) -> None:
     """Refuses a tensor that no layout has taken, if it is a quantised weight or a part of one."""
     last, dtype = name.rpartition(".")[2], stored[name].dtype
     if scale := _SCALE.fullmatch(name):
@@ -290,7 +286,7 @@ def _check_plain(name: str, stored: dict[str, Stored]) -> None:
         )
 
 
-def _refuse_scale(name: str, stored: dict[str, Stored]) -> NoReturn:
+def _refuse_scale(name: str, stored: dict[str, Entry]) -> NoReturn:
     raise SourceError(
         f"mxjax cannot apply {name!r} ({stored[name].dtype} {stored[name].shape}), which scales a "
         f"weight in another layout. Use a checkpoint in one of: {KNOWN}."
@@ -301,7 +297,7 @@ def _weight(
     name: str,
     layout: Layout,
     shape: tuple[int, ...],
-    parts: list[Stored],
+    parts: list[Entry],
     multiplier: float = 0,
     tile_rows: int | None = None,
 ) -> MXArray:

@@ -18,6 +18,7 @@ from mxjax._src.families import Family, family_of, fused_groups
 from mxjax._src.files import PathLike, destination, new_file_or_folder
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.packed import byte_count, to_bytes
+from mxjax._src.sources import locate
 from mxjax.checkpoint import folders
 from mxjax.checkpoint.layouts import (
     METADATA,
@@ -28,7 +29,7 @@ from mxjax.checkpoint.layouts import (
     part_types,
 )
 from mxjax.checkpoint.planning import Outline, Plan, layout_for, plan
-from mxjax.checkpoint.reading import Checkpoint, load, locate, reciprocal
+from mxjax.checkpoint.reading import Checkpoint, load, reciprocal
 from mxjax.checkpoint.serving import Activations, Target, as_readers
 
 SHARD_BYTES = 1 << 29
@@ -62,6 +63,17 @@ def save(
 
     Raises:
         ValueError: If a target would refuse or misread the folder, or `load` would refuse it.
+        FileExistsError: If something is at `path` that is not to be replaced.
+        TypeError: If `tensors` does not map names to arrays.
+
+    Examples:
+        >>> import os, tempfile, numpy as np, mxjax as mx
+        >>> from mxjax import checkpoint
+        >>> weight = mx.quantize(np.ones((32, 32), np.float32), "mxfp4")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint.save(folder, {"proj.weight": weight})
+        ...     print(sorted(os.listdir(folder)))
+        ['config.json', 'model.safetensors']
     """
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise TypeError("save takes a path, and then a mapping from names to tensors.")

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from mxjax._src.families import FAMILIES, Family, Wiring
+from mxjax.models.fields import Fields
 from mxjax.models.rope import ORIGINAL, Rope, rope_of
-from mxjax.models.settings import Settings
 
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -34,6 +34,20 @@ _ASSUMED = {
     "scale_attn_weights": True,
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class Group(NamedTuple):
+    """Linear layers that read one input.
+
+    Attributes:
+        paths: Theirs, within the layer.
+        adds: Whether the output is added to the residual stream.
+        routed: Whether they are `Experts`.
+    """
+
+    paths: tuple[str, ...]
+    adds: bool
+    routed: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +81,12 @@ class Architecture:
         biases: For each of a layer's four groups, whether its linear layers have them.
         tied: Whether the embedding is also the output layer.
         float_bits: The width in which the configuration says that weights are stored.
+
+    Examples:
+        >>> from mxjax import models
+        >>> config = {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_head": 2}
+        >>> models.Architecture.of(config | {"n_layer": 3}).head_size
+        32
     """
 
     family: Family = dataclasses.field(repr=False)
@@ -107,19 +127,26 @@ class Architecture:
         assert self.family.wiring is not None
         return self.family.wiring
 
+    @functools.cached_property
+    def groups(self) -> tuple[tuple[Group, ...], ...]:
+        """Each layer's four groups of linear layers."""
+        qkv, out, *dense = self.wiring.groups
+
+        def of_layer(routed: bool) -> tuple[Group, ...]:
+            up, down = self.wiring.experts if routed else dense
+            attention = Group(qkv, False, False), Group(out, True, False)
+            return *attention, Group(up, False, routed), Group(down, True, routed)
+
+        return tuple(map(of_layer, self.routed))
+
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
-        """That of a `config.json`, with transformers' defaults for what it leaves out.
+        """Returns that of a `config.json`, with transformers' defaults for what it leaves out.
 
         Raises:
             ValueError: For a family or a setting that mxjax cannot run, which it names.
-
-        Examples:
-            >>> config = {"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 3}
-            >>> Architecture.of(config | {"vocab_size": 256}).head_size
-            32
         """
-        stated = Settings(config)
+        stated = Fields(config)
         family = FAMILIES[stated.choice("model_type", RUNNABLE)]
         for key, value in _ASSUMED.items():
             if stated.flag(key, value) != value:
@@ -172,25 +199,25 @@ class Architecture:
         )
 
 
-def _settings(config: Mapping[str, Any], wiring: Wiring) -> Settings:
+def _settings(config: Mapping[str, Any], wiring: Wiring) -> Fields:
     """Only what the family reads, as transformers leaves a stray key of another family alone."""
     read = {
         key: config.get(wiring.aliases.get(key, key), config.get(key, default))
         for key, default in {**_COMMON, **wiring.reads}.items()
     }
-    return Settings({**read, **wiring.fixed})
+    return Fields({**read, **wiring.fixed})
 
 
-def _rotary(s: Settings) -> Settings:
+def _rotary(s: Fields) -> Fields:
     """The rotary settings, which have moved between releases of transformers."""
     nested = s.table("rope_scaling") or s.table("rope_parameters")
     if any(isinstance(value, Mapping) for value in nested.values()):
         s.refuse("rope_parameters", "one set for all layers")
     original = s.values[ORIGINAL] or nested.get(ORIGINAL, s.values["max_position_embeddings"])
-    return Settings({**s.values, "rope_type": nested.get("type"), **nested, ORIGINAL: original})
+    return Fields({**s.values, "rope_type": nested.get("type"), **nested, ORIGINAL: original})
 
 
-def _windows(s: Settings, depth: int) -> tuple[int | None, ...]:
+def _windows(s: Fields, depth: int) -> tuple[int | None, ...]:
     used = s.given("sliding_window") and s.flag("use_sliding_window", True)
     first, step = s.count("max_window_layers", 0, least=0), s.count("window_step", 1)
     usual = [_LAYER_TYPES[used and i >= first and i % step == 0] for i in range(depth)]

@@ -10,7 +10,9 @@ BLOCK, MOST_BLOCKS = 128, 4  # More blocks skip more of the masked half, and tak
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
-def attend(q: Array, k: Array, v: Array, window: int | None, sinks: Array | None) -> Array:
+def causal_attention(
+    q: Array, k: Array, v: Array, window: int | None, sinks: Array | None
+) -> Array:
     """Takes `[batch, length, heads, size]`, and gives `[batch, length, heads * size]`.
 
     Args:

@@ -27,10 +27,13 @@ class Decoder(nnx.Module):
         ValueError: For a family or a setting that mxjax cannot run, which it names.
 
     Examples:
-        >>> config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 64}
-        >>> config |= {"num_hidden_layers": 2, "num_attention_heads": 2}
-        >>> Decoder(config, rngs=nnx.Rngs(0))([[1, 2, 3]]).shape
-        (1, 3, 256)
+        >>> from flax import nnx
+        >>> from mxjax import models
+        >>> config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64}
+        >>> config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+        >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+        >>> model([[1, 2]]).shape
+        (1, 2, 64)
     """
 
     def __init__(
@@ -63,19 +66,27 @@ class Decoder(nnx.Module):
         return self.norm, self.embed_tokens if self.architecture.tied else self.lm_head
 
     def __call__(self, tokens: ArrayLike) -> Array:
-        """The logits `[batch, length, vocabulary]`. Layers of one kind are compiled once."""
+        """Returns the logits `[batch, length, vocabulary]`. Layers of one kind are compiled once.
+
+        Raises:
+            ValueError: If `tokens` are not integers `[batch, length]` that the model knows.
+        """
         x = self.embed(tokens)
         for layer in self.layers:
             x = run(layer, x)
         return self.logits(x)
 
     def embed(self, tokens: ArrayLike) -> Array:
-        """The residual stream that tokens `[batch, length]` start."""
+        """Returns the residual stream that `tokens` start.
+
+        Raises:
+            ValueError: If `tokens` are not integers `[batch, length]` that the model knows.
+        """
         learned = [self.embed_positions] if self.architecture.rope is None else []
         return _embed((self.embed_tokens, *learned), checked_tokens(tokens, self.architecture))
 
     def logits(self, x: Array) -> Array:
-        """What the residual stream predicts."""
+        """Returns what the residual stream predicts."""
         return predict(self.head, x)
 
 

@@ -58,7 +58,10 @@ class Experts(nnx.Linear):
     `mxjax.nnx.convert` and `freeze` take it as any stack, so each expert has its own tensor scale.
 
     Examples:
-        >>> experts = Experts(3, 32, 8, rngs=nnx.Rngs(0))
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from mxjax import models
+        >>> experts = models.Experts(3, 32, 8, rngs=nnx.Rngs(0))
         >>> experts(jnp.ones((5, 32)), jnp.array([1, 0, 4])).shape
         (5, 8)
     """
@@ -73,7 +76,8 @@ class Experts(nnx.Linear):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(inputs, outputs, use_bias=False, param_dtype=param_dtype, rngs=rngs)
+        options: Any = {"kernel_init": nnx.initializers.zeros, "param_dtype": param_dtype}
+        super().__init__(inputs, outputs, use_bias=False, **options, rngs=rngs)
         initializer = nnx.initializers.lecun_normal(batch_axis=0)
         self.kernel = nnx.Param(initializer(rngs.params(), (count, inputs, outputs), param_dtype))
         if use_bias:
@@ -81,7 +85,11 @@ class Experts(nnx.Linear):
             self.bias = nnx.data(nnx.Param(jnp.zeros((count, outputs), param_dtype)))
 
     def __call__(self, rows: Array, sizes: Array) -> Array:  # type: ignore[override]
-        """Multiplies consecutive runs of `rows`, of these `sizes`, by one expert each."""
+        """Returns consecutive runs of `rows`, of these `sizes`, times one expert each.
+
+        Raises:
+            ValueError: If the shapes or the sizes do not fit, as for `mxjax.ragged_dot`.
+        """
         kernel, hook = self.kernel[...], hook_of(self)
         y = _plain(rows, kernel, sizes) if hook is None else _hooked(hook, rows, kernel, sizes)
         if self.bias is None:

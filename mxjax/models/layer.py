@@ -11,26 +11,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mxjax.models.architecture import ACTIVATIONS, Architecture
-from mxjax.models.attention import attend
+from mxjax.models.attention import causal_attention
 from mxjax.models.experts import Experts, Routing
 from mxjax.models.sharding import compiled
 
 # By default, a GPU would round float32 operands to TF32.
 plain_linear = functools.partial(nnx.Linear, precision="highest")
-
-
-class Group(NamedTuple):
-    """Linear layers that read one input.
-
-    Attributes:
-        paths: Theirs, within the layer.
-        adds: Whether the output is added to the residual stream.
-        routed: Whether they are `Experts`.
-    """
-
-    paths: tuple[str, ...]
-    adds: bool
-    routed: bool
 
 
 class State(NamedTuple):
@@ -45,13 +31,6 @@ class State(NamedTuple):
     residual: Array
     inputs: Any
     routing: Routing | None = None
-
-
-def groups_of(architecture: Architecture, index: int) -> tuple[Group, ...]:
-    """Those of the layer with this index."""
-    wiring, routed = architecture.wiring, architecture.routed[index]
-    paths = (*wiring.groups[:2], *(wiring.experts if routed else wiring.groups[2:]))
-    return tuple(Group(names, i % 2 == 1, routed and i >= 2) for i, names in enumerate(paths))
 
 
 def norm_of(architecture: Architecture, size: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Module:
@@ -73,11 +52,15 @@ class Layer(nnx.Module):
     a group's inputs and change its weights, as calibration does.
 
     Examples:
-        >>> config = {"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 1}
-        >>> layer = Layer(Architecture.of(config | {"vocab_size": 256}), 0, rngs=nnx.Rngs(0))
-        >>> state = layer.advance(layer.enter(jnp.ones((1, 8, 64))), 0)
-        >>> layer.groups[1].paths, state.inputs.shape
-        (('attn.c_proj',), (1, 8, 64))
+        >>> from flax import nnx
+        >>> from mxjax import models
+        >>> config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64}
+        >>> config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+        >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+        >>> layer = model.layers[0]
+        >>> state = layer.enter(model.embed([[1, 2]]))
+        >>> layer.groups[0].paths, state.inputs.shape
+        (('self_attn.q_proj', 'self_attn.k_proj', 'self_attn.v_proj'), (1, 2, 64))
     """
 
     def __init__(
@@ -90,7 +73,7 @@ class Layer(nnx.Module):
     ) -> None:
         # The index is not kept, so that layers of one kind share their compiled code.
         self.architecture = a = architecture
-        self.groups, self.window = groups_of(a, index), a.windows[index]
+        self.groups, self.window = a.groups[index], a.windows[index]
         norms, sizes = iter(a.wiring.norms), self._sizes()
         for group, bias, (inputs, outputs) in zip(self.groups, a.biases, sizes, strict=True):
             if not group.adds:
@@ -128,7 +111,7 @@ class Layer(nnx.Module):
         setattr(holder, last, module)
 
     def linear(self, path: str) -> Any:
-        """The module at a path within the layer, such as one of a group's."""
+        """Returns the module at a path within the layer, such as one of a group's."""
         return functools.reduce(getattr, path.split("."), self)
 
     @property
@@ -136,29 +119,29 @@ class Layer(nnx.Module):
         return self.linear(self.groups[1].paths[0].rpartition(".")[0])
 
     def __call__(self, x: Array) -> Array:
-        """The residual stream `[batch, length, width]` after this layer."""
+        """Returns the residual stream `[batch, length, width]` after this layer."""
         state = self.enter(x)
         for index in range(len(self.groups)):
             state = self.advance(state, index)
         return state.residual
 
     def enter(self, x: Array) -> State:
-        """The state before the first group."""
+        """Returns the state before the first group."""
         return State(x, self.linear(self.architecture.wiring.norms[0])(x))
 
     def advance(self, state: State, index: int, routing: Routing | None = None) -> State:
-        """The state after a group. A `routing` takes the place of the router's own choice."""
+        """Returns the state after a group. A `routing` takes the place of the router's choice."""
         return self.proceed(state, index, self.project(state, index), routing)
 
     def project(self, state: State, index: int) -> list[Array]:
-        """The first half of `advance`: the outputs of a group's linear layers."""
+        """The first half of `advance`. Returns the outputs of a group's linear layers."""
         sizes = () if state.routing is None else (state.routing.sizes,)
         return [self.linear(path)(state.inputs, *sizes) for path in self.groups[index].paths]
 
     def proceed(
         self, state: State, index: int, outputs: Sequence[Array], routing: Routing | None = None
     ) -> State:
-        """The second half of `advance`: all that lies between those outputs and the next group."""
+        """The second half of `advance`. Returns the state that those outputs lead to."""
         a, x = self.architecture, state.residual
         if index == 0:
             return State(x, self._attend(outputs))
@@ -185,7 +168,7 @@ class Layer(nnx.Module):
             q, k = parts.q_norm(q), parts.k_norm(k)
         if a.rope:
             q, k = a.rope(q), a.rope(k)
-        return attend(q, k, v, self.window, parts.sinks[...] if a.sinks else None)
+        return causal_attention(q, k, v, self.window, parts.sinks[...] if a.sinks else None)
 
     def _activate(self, outputs: Sequence[Array]) -> Array:
         first, *gated = outputs

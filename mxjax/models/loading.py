@@ -21,36 +21,33 @@ from mxjax._src.files import PathLike
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
-from mxjax._src.sources import read_json
+from mxjax._src.sources import folder_of, locate, read_json
 from mxjax._src.training.patterns import Patterns, assign
 from mxjax._src.training.recipe import Recipe
 from mxjax._src.training.recipes import qat
 from mxjax._src.units.devices import HardwareLike
 from mxjax.checkpoint.converting import best_quantizer
-from mxjax.checkpoint.reading import locate
 from mxjax.models.architecture import Architecture
 from mxjax.models.decoder import Decoder
-from mxjax.models.layer import Layer, groups_of, run
+from mxjax.models.layer import Layer, run
 from mxjax.models.served import Server, as_served
 from mxjax.models.sharding import shard
-from mxjax.models.tensors import Stored, Tensors
+from mxjax.models.tensors import Location, Tensors
 from mxjax.nnx.hooks import InputScale, hook_of, modules, stack_shape
 from mxjax.nnx.names import places
-
-Activations = QuantizerLike | Literal[False] | None
 
 
 def load(
     source: PathLike,
     *,
     weights: QuantizerLike | None = None,
-    activations: Activations = None,
+    activations: QuantizerLike | Literal[False] | None = None,
     hardware: HardwareLike = None,
     exclude: Patterns = (),
     dtype: DTypeLike = jnp.float32,
     revision: str | None = None,
 ) -> Decoder:
-    """A published language model, as an NNX module.
+    """Returns a published language model, as an NNX module.
 
     Quantised weights stay packed, and their inputs are quantised as the checkpoint's server would.
     Under `jax.set_mesh`, each matrix's outputs are sharded over the mesh's last axis.
@@ -68,7 +65,14 @@ def load(
         revision: A branch, tag or commit of a model on the Hub.
 
     Raises:
-        ValueError: For a family, a setting or a tensor that mxjax cannot run, which it names.
+        ValueError: If the source cannot be read, an option cannot apply, or mxjax cannot run a
+            family, a setting or a tensor, which it names.
+
+    Examples:
+        >>> from mxjax import models
+        >>> name = "HuggingFaceTB/SmolLM2-135M"
+        >>> model = models.load(name, weights="nvfp4")  # doctest: +SKIP
+        >>> logits = model([[504, 2644]])  # doctest: +SKIP
     """
     change = _Change.of(weights, activations, hardware, exclude)
     streamed = Streamed(source, change, dtype, revision)
@@ -81,13 +85,26 @@ def stream(
     source: PathLike,
     *,
     weights: QuantizerLike | None = None,
-    activations: Activations = None,
+    activations: QuantizerLike | Literal[False] | None = None,
     hardware: HardwareLike = None,
     exclude: Patterns = (),
     dtype: DTypeLike = jnp.float32,
     revision: str | None = None,
 ) -> "Streamed":
-    """As `load`, for a model that is larger than memory: each layer is read when it is needed."""
+    """As `load`, for a model that is larger than memory.
+
+    Returns:
+        A model that reads each layer when it is needed.
+
+    Raises:
+        ValueError: As for `load`.
+
+    Examples:
+        >>> from mxjax import models
+        >>> name = "HuggingFaceTB/SmolLM2-135M"
+        >>> model = models.stream(name, weights="nvfp4")  # doctest: +SKIP
+        >>> score = models.evaluate(model, [[504, 2644, 2643]])  # doctest: +SKIP
+    """
     return Streamed(source, _Change.of(weights, activations, hardware, exclude), dtype, revision)
 
 
@@ -117,12 +134,15 @@ class _Change:
 
 
 class Streamed:
-    """A model that stays on disk. It is called and evaluated as a `Decoder` is. See `stream`.
+    """A model on disk, which `stream` makes. It is called and evaluated as a `Decoder` is.
 
     Attributes:
         architecture: The model's.
         checkpoint: Its tensors.
         dtype: That of its activations.
+
+    Raises:
+        ValueError: As for `load`.
     """
 
     def __init__(
@@ -151,16 +171,14 @@ class Streamed:
 
     def _check(self) -> None:
         a, change = self.architecture, self._change
-        shapes = _shapes(self._outline(None))
-        kinds = {groups_of(a, i): i for i in range(a.depth)}
-        outlines = {groups: _shapes(self._outline(i)) for groups, i in kinds.items()}
-        for i in range(a.depth):
-            shapes |= {f"layers.{i}.{k}": x for k, x in outlines[groups_of(a, i)].items()}
+        shapes, paths = _shapes(self._outline(None)), []
+        kinds = {groups: _shapes(self._outline(a.groups.index(groups))) for groups in {*a.groups}}
+        for i, groups in enumerate(a.groups):
+            shapes |= {f"layers.{i}.{name}": shape for name, shape in kinds[groups].items()}
+            paths += [f"layers.{i}.{path}" for group in groups for path in group.paths]
         self._tensors.check(shapes)
         if change.weights and (name := min(self.checkpoint.quantised, default=None)):
             raise ValueError(f"{name!r} is quantised already. Quantise the original model.")
-        groups = ((i, group) for i in range(a.depth) for group in groups_of(a, i))
-        paths = [f"layers.{i}.{path}" for i, group in groups for path in group.paths]
         chosen = assign(Recipe(), change.exclude, paths, list(shapes))
         self._changed = {path for path in paths if chosen[path]}
         if self._server.quantises_cache:
@@ -169,8 +187,8 @@ class Streamed:
                 stacklevel=4,
             )
 
-    def stored(self, index: int, path: str) -> list[Stored]:
-        """The tensors that hold the weights of a layer's linear layer."""
+    def stored(self, index: int, path: str) -> list[Location]:
+        """Returns the places in the checkpoint of the weights of a layer's linear layer."""
         return self._tensors.where(f"layers.{index}.{path}.weight")
 
     @property
@@ -189,15 +207,15 @@ class Streamed:
         return self.ends.head
 
     def embed(self, tokens: ArrayLike) -> Array:
-        """As `Decoder.embed`."""
+        """Returns what `Decoder.embed` does."""
         return self.ends.embed(tokens)
 
     def logits(self, x: Array) -> Array:
-        """As `Decoder.logits`."""
+        """Returns what `Decoder.logits` does."""
         return self.ends.logits(x)
 
     def __call__(self, tokens: ArrayLike) -> Array:
-        """The logits. Each call reads every layer."""
+        """Returns the logits. Each call reads every layer."""
         x = self.embed(tokens)
         for index in range(len(self.layers)):
             x = run(self.layers[index], x).block_until_ready()
@@ -263,7 +281,7 @@ class _Lazy(Sequence[Layer]):
 def fetch(source: PathLike, revision: str | None = None) -> Path:
     """A model's folder. Its configuration may refuse it before any weights are downloaded."""
     path = locate(source, revision=revision, weights=False)
-    file = (path if path.is_dir() else path.parent) / "config.json"
+    file = folder_of(path) / "config.json"
     if not (config := read_json(file)):
         raise ValueError(f"There is no {str(file)!r}. Give a model's folder, with its config.json.")
     Architecture.of(config)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxjax.models.settings import Settings
+from mxjax.models.fields import Fields
 
 ORIGINAL = "original_max_position_embeddings"
 
@@ -30,7 +30,7 @@ class Rope(NamedTuple):
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def rope_of(settings: Settings, head_size: int) -> Rope:
+def rope_of(settings: Fields, head_size: int) -> Rope:
     """That of a configuration, whose rotary settings have been gathered at one level."""
     width = int(head_size * settings.number("partial_rotary_factor", 1))
     if width % 2 or not 0 < width <= head_size:
@@ -52,17 +52,17 @@ def rope_of(settings: Settings, head_size: int) -> Rope:
 # Each scaling gives how far each frequency goes towards being divided by the factor, and the gain.
 
 
-def _linear(settings: Settings, plain: np.ndarray) -> tuple[np.ndarray, float]:
+def _linear(settings: Fields, plain: np.ndarray) -> tuple[np.ndarray, float]:
     return np.ones_like(plain), 1.0
 
 
-def _llama3(settings: Settings, plain: np.ndarray) -> tuple[np.ndarray, float]:
+def _llama3(settings: Fields, plain: np.ndarray) -> tuple[np.ndarray, float]:
     turns = settings.count(ORIGINAL) * plain / (2 * math.pi)
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     return 1 - _ramp(turns, low, high), 1.0
 
 
-def _yarn(settings: Settings, plain: np.ndarray) -> tuple[np.ndarray, float]:
+def _yarn(settings: Fields, plain: np.ndarray) -> tuple[np.ndarray, float]:
     """Peng et al., "YaRN: Efficient Context Window Extension", arXiv:2309.00071."""
     pairs, theta = len(plain), settings.number("rope_theta")
 
@@ -88,7 +88,7 @@ def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.clip((x - low) / (high - low or 1e-3), 0, 1)
 
 
-_SCALINGS: dict[str, Callable[[Settings, np.ndarray], tuple[np.ndarray, float]]] = {
+_SCALINGS: dict[str, Callable[[Fields, np.ndarray], tuple[np.ndarray, float]]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +13,16 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from mxjax.checkpoint.converting import Progress
 from mxjax.models.census import Census
 from mxjax.models.decoder import Decoder, checked_tokens, predict
 from mxjax.models.layer import run
 from mxjax.models.loading import Streamed
 from mxjax.models.sharding import batch_tokens, compiled
-from mxjax.nnx.hooks import hooked
+from mxjax.nnx.hooks import hook_of, modules
+from mxjax.nnx.reaching import reach_of
 
 Model = Decoder | Streamed
-Progress = Callable[[Sequence[int]], Iterable[int]]
 
 LOGITS = 1 << 14  # For each token of a batch, the most that are held at once for each model.
 
@@ -68,15 +69,20 @@ def evaluate(
         reference: The model to compare with, usually the unquantised one.
         progress: Wraps each sequence of steps, as `tqdm` does.
 
+    Returns:
+        The perplexity and, with a `reference`, the distance from it, each with its standard error.
+
     Raises:
         ValueError: If the tokens do not suit the models, or a recipe would let a token see later
             ones through a shared scale.
 
     Examples:
-        >>> config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 64}
-        >>> config |= {"num_hidden_layers": 2, "num_attention_heads": 2}
-        >>> model = Decoder(config, rngs=nnx.Rngs(0))
-        >>> score = evaluate(model, [[1, 2, 3]], reference=model)
+        >>> from flax import nnx
+        >>> from mxjax import models
+        >>> config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64}
+        >>> config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+        >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+        >>> score = models.evaluate(model, [[1, 2, 3]], reference=model)
         >>> score.tokens, score.kl, score.top1
         (2, 0.0, 1.0)
     """
@@ -202,8 +208,10 @@ def _top(x: Array) -> Array:
 
 
 def _check_causal(module: nnx.Module, name: str) -> None:
-    for path, _, hook in hooked(module):
-        if hook.recipe != hook.recipe.per_token() and hook.input_scale is None:
+    for path, part in modules(module):
+        hook, reach = hook_of(part), reach_of(part)
+        recipes = [hook.recipe] if hook and hook.input_scale is None else []
+        if any(r != r.per_token() for r in recipes + (reach.recipes if reach else [])):
             raise ValueError(
                 f"The recipe of {f'{name}.{path}'.rstrip('.')!r} shares a scale between tokens, so "
                 "each would see later ones. Convert the model with recipe.per_token()."

@@ -3,21 +3,25 @@
 import fnmatch
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Literal, NoReturn
 
 import numpy as np
 
-from mxjax._src import sources
 from mxjax._src.families import Family
 from mxjax._src.formats import Format
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.sources import folder_of
 from mxjax.checkpoint import Checkpoint
-from mxjax.checkpoint.configs import QUARK_FORMATS, compressed_arguments
+from mxjax.checkpoint.configs import (
+    QUARK_FORMATS,
+    Config,
+    compressed_arguments,
+    parsing,
+    stated_settings,
+)
 from mxjax.checkpoint.layouts import COMPRESSED_NAMES
 from mxjax.checkpoint.reading import reciprocal
-
-Config = Mapping[str, Any]
 
 # compressed-tensors' scale rules. For MXFP8 it takes the next scale from 1.75 on, as "rceil" does
 # beyond it.
@@ -37,12 +41,7 @@ class Server:
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family = checkpoint, family
-        folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-        older = sources.read_json(folder / "hf_quant_config.json").get("quantization")
-        self.settings: Config = checkpoint.config.get("quantization_config") or {}
-        self.method = self.settings.get("quant_method", "modelopt")
-        if older and self.method == "modelopt":
-            self.settings = older
+        self.settings = stated_settings(folder_of(checkpoint.path), checkpoint.config)
 
     @property
     def quantises_cache(self) -> bool:
@@ -74,15 +73,10 @@ class Server:
         return quantizer, max(scales) if usable else None
 
     def _stated(self, module: str, weights: Format) -> Quantizer | None:
-        if not self.settings or self.method not in _READERS:
+        if (parse := _BY_METHOD.get(self.settings.get("quant_method", ""))) is None:
             return None
-        try:
-            return _READERS[self.method](self.settings, self.family.spellings(module), weights)
-        except (TypeError, LookupError, AttributeError, re.error) as error:
-            raise ValueError(
-                f"The settings for activations in {str(self.checkpoint.path)!r} are malformed "
-                f"({error!r}). Download the checkpoint's configuration again."
-            ) from error
+        with parsing(self.checkpoint.path):
+            return parse(self.settings, self.family.spellings(module), weights)
 
     def _input_scale(self, module: str) -> np.float32 | None:
         for suffix in (".input_global_scale", ".input_scale", "_input_scale"):
@@ -149,7 +143,7 @@ def _tiles(settings: Config, names: set[str], weights: Format) -> Quantizer:
     return Quantizer(Format("e4m3", settings["weight_block_size"][1], "float32"))
 
 
-_READERS: dict[str, Callable[[Config, set[str], Format], Quantizer | None]] = {
+_BY_METHOD: dict[str, Callable[[Config, set[str], Format], Quantizer | None]] = {
     "compressed-tensors": _compressed,
     "modelopt": _modelopt,
     "quark": _quark,

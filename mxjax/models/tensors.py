@@ -12,7 +12,6 @@ from mxjax._src.families import ends_with
 from mxjax._src.quantize.array import MXArray
 from mxjax.checkpoint import Checkpoint
 from mxjax.models.architecture import Architecture
-from mxjax.models.layer import groups_of
 
 # Buffers that older releases of transformers saved, and scales that are looked up as needed.
 SPARE = (
@@ -21,7 +20,7 @@ SPARE = (
 )
 
 
-class Stored(NamedTuple):
+class Location(NamedTuple):
     """A tensor that holds a variable, or one expert's share of it.
 
     Attributes:
@@ -57,31 +56,31 @@ class Tensors:
             "lm_head": head,
         }
 
-    def where(self, name: str) -> list[Stored]:
+    def where(self, name: str) -> list[Location]:
         """The tensors of a variable such as `layers.0.mlp.up_proj.weight`, which may be absent."""
         root, _, rest = name.partition(".")
         stored = f"{self.roots[root]}.{rest}"
         if root != "layers":
-            return [Stored(stored)]
+            return [Location(stored)]
         index, _, within = rest.partition(".")
         path, _, leaf = within.rpartition(".")
-        groups = groups_of(self.architecture, int(index))
+        groups = self.architecture.groups[int(index)]
         if (group := next((g for g in groups if path in g.paths), None)) is None:
-            return [Stored(stored)]
+            return [Location(stored)]
         if not group.routed:
-            return [Stored(stored, self.family.inputs_first and leaf == "weight")]
+            return [Location(stored, self.family.inputs_first and leaf == "weight")]
         parent, _, last = stored.removesuffix(f".{leaf}").rpartition(".")
         for stack in self.family.stacks:
             own = stack.name.rpartition(".")[2]
             parts = stack.parts or (own,)
             if last in parts and (whole := f"{parent}.{own}") in self.checkpoint:
                 if leaf != "weight":
-                    return [Stored(f"{whole}_{leaf}")]
+                    return [Location(f"{whole}_{leaf}")]
                 # OpenAI's layout turns the experts as it packs them.
                 turned = not stack.parts and self._is_openai(whole)
                 part = (parts.index(last), len(parts)) if len(parts) > 1 else None
-                return [Stored(whole, stack.inputs == -2 and not turned, part)]
-        return [Stored(f"{parent}.{i}.{last}.{leaf}") for i in range(self.architecture.experts)]
+                return [Location(whole, stack.inputs == -2 and not turned, part)]
+        return [Location(f"{parent}.{i}.{last}.{leaf}") for i in range(self.architecture.experts)]
 
     def _is_openai(self, name: str) -> bool:
         settings = self.checkpoint.config.get("quantization_config") or {}
@@ -118,7 +117,7 @@ class Tensors:
                 f"such as {unknown[0]!r}. mxjax cannot run it without them. Check its config.json."
             )
 
-    def _shape(self, stored: Stored, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def _shape(self, stored: Location, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self._is_one_expert(stored):
             shape = shape[1:]
         if stored.part:
@@ -126,14 +125,14 @@ class Tensors:
         return (*shape[:-2], shape[-1], shape[-2]) if stored.inputs_first else shape
 
     @staticmethod
-    def _is_one_expert(stored: Stored) -> bool:
+    def _is_one_expert(stored: Location) -> bool:
         return stored.name.partition(".experts.")[2][:1].isdigit()
 
     def read(self, names: Sequence[str]) -> dict[str, Any]:
         """These variables. Quantised ones stay packed."""
         whole = functools.lru_cache(1)(self.checkpoint.__getitem__)
 
-        def one(stored: Stored) -> Any:
+        def one(stored: Location) -> Any:
             x: Any = whole(stored.name)
             x = x.mT if stored.inputs_first else x
             if stored.part is None:
@@ -141,7 +140,7 @@ class Tensors:
             index, size = stored.part[0], x.shape[1] // stored.part[1]
             return x[:, index * size : (index + 1) * size]
 
-        def variable(places: list[Stored]) -> Any:
+        def variable(places: list[Location]) -> Any:
             if self._is_one_expert(places[0]):
                 return _stacked(places[0].name, list(map(one, places)))
             return one(places[0])

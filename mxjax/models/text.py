@@ -32,10 +32,9 @@ def read_text(path: PathLike) -> str:
 
 def tokenizer_of(source: PathLike, revision: str | None = None) -> Encode:
     """A model's tokenizer, as a function that adds no token and cuts none off."""
-    source = os.fspath(source)
     path = sources.locate(source, revision=revision, weights=False, names=[TOKENIZER])
-    if not (file := (path if path.is_dir() else path.parent) / TOKENIZER).is_file():
-        raise ValueError(f"{source!r} has no {TOKENIZER}. Copy it from the original model.")
+    if not (file := sources.folder_of(path) / TOKENIZER).is_file():
+        raise ValueError(f"{str(source)!r} has no {TOKENIZER}. Copy it from the original model.")
     try:
         tokenizer: Any = Tokenizer.from_file(str(file))
         if hasattr(tokenizer, "compile"):  # tokenizers 1. transformers still needs the older one.
@@ -71,6 +70,12 @@ def read_tokens(
 
     Raises:
         ValueError: If a file cannot be read, or the text is too short.
+
+    Examples:
+        >>> from mxjax import models
+        >>> name = "HuggingFaceTB/SmolLM2-135M"
+        >>> models.read_tokens(name, "text.txt", windows=8).shape  # doctest: +SKIP
+        (8, 512)
     """
     prose = read_text(text)
     return windows_of(prose, os.fspath(text), windows, length, tokenizer_of(source, revision))

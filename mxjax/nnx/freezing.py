@@ -50,7 +50,7 @@ class Packed(nnx.Variable[MXArray]):
         return jax.tree.map(lambda part: getattr(part, "sharding", None), self.get_value())
 
     def replace(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any variable, but the spec of `nnx.get_partition_spec` is fitted to each part."""
+        """Returns a copy, in which a spec of `nnx.get_partition_spec` is fitted to each part."""
         matrices = self.get_value()
         if args and isinstance(args[0], PartitionSpec) and isinstance(matrices, MXArray):
             args = (part_specs(matrices, args[0]), *args[1:])
@@ -71,12 +71,13 @@ def freeze(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
         ValueError: If there are none, or if one's outputs cannot come from packed weights.
 
     Examples:
-        >>> from mxjax import recipes
-        >>> from mxjax.nnx import Linear
-        >>> layer = Linear(64, 8, recipe=recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
-        >>> _ = freeze(layer)
+        >>> import mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> layer = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> _ = mxnn.freeze(layer)
         >>> layer.kernel[...]
-        MXArray(mxfp4[64,8], axis=-2, 272 bytes)
+        MXArray(mxfp4[32,32], axis=-2, 544 bytes)
     """
     found = converted(model)
     own = {p.path: p for p in included(model) if p.recipe.forward.rhs and not is_packed(p.variable)}
@@ -135,13 +136,17 @@ def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
     Returns:
         The paths of the layers that were thawed.
 
+    Raises:
+        ValueError: If nothing is frozen, or a pattern matches nothing.
+
     Examples:
-        >>> from mxjax import recipes
-        >>> from mxjax.nnx import Linear
-        >>> layer = Linear(64, 8, recipe=recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
-        >>> _ = freeze(layer), thaw(layer)
+        >>> import mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> layer = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> _ = mxnn.freeze(layer), mxnn.thaw(layer)
         >>> type(layer.kernel).__name__, layer.kernel.shape
-        ('Param', (64, 8))
+        ('Param', (32, 32))
     """
     everything = dict(modules(model))
     layers = {path: m for path, m in everything.items() if kind_of(m) and is_frozen(m)}
@@ -164,16 +169,18 @@ def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
 
 def install(layer: Any, matrices: MXArray) -> None:
     """Makes `matrices` the weights of a layer that is not frozen yet."""
-    repacking, layout = _repacking(layer, matrices), layout_of(layer)
+    repacking, arrangement = _repacking(layer, matrices), arrangement_of(layer)
     dtype, origin = layer.kernel.get_value().dtype, _Origin.of(layer, repacking)
     packed = Packed.from_metadata(placed(matrices, repacking.sharding()), repacking.metadata())
-    layer.promote_dtype = _Promote(layer.promote_dtype, layout.shape, dtype, layout.axes, origin)
+    layer.promote_dtype = _Promote(
+        layer.promote_dtype, arrangement.shape, dtype, arrangement.axes, origin
+    )
     layer.kernel = packed
     if getattr(layer, "mask", None) is not None:
         layer.mask = None
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """A kernel's `shape`; that shape as the matmul gets it; and its contracted and batch `axes`."""
 
     shape: tuple[int, ...]
@@ -214,17 +221,17 @@ class Layout(NamedTuple):
         return (*own[:last], next(filter(None, own[last:]), None))
 
 
-def layout_of(layer: Any) -> Layout:
+def arrangement_of(layer: Any) -> Arrangement:
     """That of a layer's kernel, frozen or not."""
     kind, shape = kind_of(layer), layer.kernel.get_value().shape[len(stack_shape(layer)) :]
     shape = layer.promote_dtype.shape if is_frozen(layer) else shape
     assert kind is not None
     arranged, contracted, batch = kind.arrange(layer, dot.Frozen(None, shape, None, None))  # type: ignore[arg-type]
-    return Layout(shape, arranged.shape, (contracted, batch))
+    return Arrangement(shape, arranged.shape, (contracted, batch))
 
 
 def _repacking(layer: Any, matrices: MXArray) -> Repacking:
-    merge = functools.partial(layout_of(layer).merged, len(stack_shape(layer)))
+    merge = functools.partial(arrangement_of(layer).merged, len(stack_shape(layer)))
     return Repacking(layer.kernel, matrices, merge)
 
 
@@ -257,15 +264,15 @@ def _over_stack(function: Callable[..., Any], layer: Any) -> Callable[..., Any]:
 
 def _unpack(path: str, layer: Any) -> tuple[nnx.Variable[Array], Array | None]:
     """A frozen layer's kernel as floats, and its mask."""
-    layout, stack, hook = layout_of(layer), stack_shape(layer), hook_of(layer)
+    arrangement, stack, hook = arrangement_of(layer), stack_shape(layer), hook_of(layer)
     origin, dtype = layer.promote_dtype.origin, layer.promote_dtype.dtype
     assert hook is not None
 
     def one(matrices: MXArray, mask: Array | None) -> Array:
         w = dequantize(matrices)
         if (transform := hook.recipe.forward.transform) is not None:
-            w = invert_transform(transform, w, layout.matrices)
-        w = layout.kernel(w)
+            w = invert_transform(transform, w, arrangement.matrices)
+        w = arrangement.kernel(w)
         if mask is not None:  # The packed weights hold it already, and the layer applies it again.
             w = jnp.where(mask == 0, 0, w / mask.astype(w.dtype))
         if dtype.itemsize < w.dtype.itemsize:
@@ -280,9 +287,9 @@ def _unpack(path: str, layer: Any) -> tuple[nnx.Variable[Array], Array | None]:
             stacklevel=3,
         )
     elif origin.mask is not None:
-        mask = jnp.broadcast_to(np.ndarray(*origin.mask), (*stack, *layout.shape))
+        mask = jnp.broadcast_to(np.ndarray(*origin.mask), (*stack, *arrangement.shape))
     kernel = _over_stack(one, layer)(layer.kernel[...], mask)
-    return origin.variable(kernel, layer.kernel, layout), mask
+    return origin.variable(kernel, layer.kernel, arrangement), mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -324,15 +331,19 @@ class _Origin:
             mask = (mask := np.asarray(mask)).shape, mask.dtype, mask.tobytes()
         return cls(variable, kept, own(declared) if declared else None, specs, mask)
 
-    def variable(self, kernel: Array, packed: Packed, layout: Layout) -> nnx.Variable[Array]:
+    def variable(
+        self, kernel: Array, packed: Packed, arrangement: Arrangement
+    ) -> nnx.Variable[Array]:
         """The variable of a `kernel` that takes the place of `packed`, on its devices."""
-        stack, rank = kernel.ndim - len(layout.shape), packed.get_value().ndim
+        stack, rank = kernel.ndim - len(arrangement.shape), packed.get_value().ndim
         sharding, metadata = sharding_of(packed), packed.get_metadata() | dict(self.metadata)
         if sharding is not None:
             now = padded(sharding.spec, rank)
             unmoved = self.specs and self.specs[1] == now[stack:]
             known = unmoved and set(jax.tree.leaves(self.specs)) <= set(sharding.mesh.shape)
-            own = self.specs[0] if self.specs and known else layout.split(now[stack:], sharding)
+            own = (
+                self.specs[0] if self.specs and known else arrangement.split(now[stack:], sharding)
+            )
             kernel = placed(kernel, sharding.update(spec=PartitionSpec(*now[:stack], *own)))
         if (declared := self.declared) is not None:
             metadata["out_sharding"] = respecified(

@@ -17,7 +17,7 @@ from flax import nnx
 from mxjax._src.training.custom import apply_transform
 from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.recipe import Matmul
-from mxjax.nnx.freezing import layout_of
+from mxjax.nnx.freezing import arrangement_of
 from mxjax.nnx.hooks import PerLayer, hook_of, modules
 from mxjax.nnx.paths import walk
 from mxjax.nnx.reaching import Included, included
@@ -52,7 +52,7 @@ class Place(NamedTuple):
         if (transform := self.transform) is None:
             return [self.name]
         if type(transform) is not Hadamard:
-            digests = _digests(transform, layout_of(self.layer).matrices[:-1])
+            digests = _digests(transform, arrangement_of(self.layer).matrices[:-1])
             return [f"{self.name}_basis{digest}" for digest in digests]
         short, signs = f"{self.name}_hadamard{transform.size}", transform.signs
         if signs is None or set(signs) == {1}:

@@ -74,8 +74,10 @@ def convert(
 
     Examples:
         >>> import mxjax as mx
-        >>> model = nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), nnx.relu)
-        >>> convert(model, mx.recipes.qat("mxfp4", "mxfp8"))
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> model = nnx.Sequential(nnx.Linear(32, 32, rngs=nnx.Rngs(0)), nnx.relu)
+        >>> mxnn.convert(model, mx.recipes.qat("mxfp4", "mxfp8"))
         | layer    | forward            | dgrad         | wgrad         |
         |----------|--------------------|---------------|---------------|
         | layers.0 | mxfp8_e4m3 x mxfp4 | float x float | float x float |
@@ -83,10 +85,10 @@ def convert(
     options = Options(
         as_patterns(include), as_patterns(exclude), attention, keep_last, share_scales
     )
-    return install(model, recipe, options, rngs, initialising=False)
+    return set_recipes(model, recipe, options, rngs, initialising=False)
 
 
-def install(
+def set_recipes(
     model: nnx.Module,
     recipes: Recipes,
     options: Options,
@@ -156,6 +158,15 @@ def revert(model: nnx.Module) -> None:
 
     Raises:
         ValueError: If nothing is converted, or anything is frozen.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> layer = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> mxnn.revert(layer)
+        >>> layer.dot_general.__name__
+        'dot_general'
     """
     for _, module, controls in unfrozen(model):
         if isinstance(controls, Hook):

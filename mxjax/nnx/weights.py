@@ -23,17 +23,22 @@ from mxjax.nnx.sharing import outgrown
 
 
 def weights(model: nnx.Module, prefix: str = "") -> dict[str, Array | MXArray]:
-    """Every variable but the random streams, once, for `mxjax.checkpoint.save`.
+    """Returns every variable but the random streams, once, for `mxjax.checkpoint.save`.
 
     The kernel of a `Linear`, an embedding and a norm's scale are named `weight`, and the kernel is
     `(out, in)`, as in PyTorch. If a module has several of those, only the first is renamed. A
     shared variable has the name of its first path. A frozen weight is an `MXArray`, and its name
     states any transform.
 
+    Raises:
+        ValueError: If two variables would get one name.
+
     Examples:
-        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
-        >>> {name: x.shape for name, x in weights(layer, "fc.").items()}
-        {'fc.bias': (2,), 'fc.weight': (2, 4)}
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> layer = nnx.Linear(32, 4, rngs=nnx.Rngs(0))
+        >>> {name: x.shape for name, x in mxnn.weights(layer, "fc.").items()}
+        {'fc.bias': (4,), 'fc.weight': (4, 32)}
     """
     tensors: dict[str, Any] = {}
     for place, *_ in places(model, prefix):
@@ -61,6 +66,19 @@ def load_weights(
         tensors: Such as a `mxjax.checkpoint.load`.
         prefix: What the tensors' names start with, such as `"model."`.
         ignore: Patterns for tensors that the model has no place for. Any others are an error.
+
+    Raises:
+        ValueError: If a variable has no tensor, a tensor has no variable, or one does not fit.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> layer = mxnn.Linear(32, 32, recipe=mx.recipes.qat("mxfp4"), rngs=nnx.Rngs(0))
+        >>> packed = mx.quantize(jnp.ones((32, 32)), "mxfp4")
+        >>> mxnn.load_weights(layer, {"weight": packed, "bias": jnp.zeros(32)})
+        >>> layer.kernel[...]
+        MXArray(mxfp4[32,32], axis=-2, 544 bytes)
     """
     names, patterns = set(tensors), as_patterns(ignore)
     variables = places(model, prefix, names)
@@ -94,7 +112,7 @@ def load_weights(
 Sources = list[tuple[Place, list[str]]]
 
 
-def _is_packed(x: Any) -> bool:
+def _is_mxarray(x: Any) -> bool:
     return isinstance(x, MXArray)
 
 
@@ -111,7 +129,7 @@ def _as_tensor(x: Any) -> Any:
 
 def _leaves(place: Place) -> Iterator[tuple[str, Any]]:
     """A variable's value by name: one array, unless it holds a tuple or a dict of them."""
-    for keys, x in jax.tree.leaves_with_path(place.variable.get_value(), is_leaf=_is_packed):
+    for keys, x in jax.tree.leaves_with_path(place.variable.get_value(), is_leaf=_is_mxarray):
         yield ".".join([place.name, *(jax.tree_util.keystr((k,), simple=True) for k in keys)]), x
 
 
@@ -131,14 +149,14 @@ def _changes(
 ) -> Iterator[Callable[[], None]]:
     """What loads a variable. A layer that is frozen leaves it to the others that share it."""
     variable = group[0].variable
-    structure: Any = jax.tree.structure(variable.get_value(), is_leaf=_is_packed)
+    structure: Any = jax.tree.structure(variable.get_value(), is_leaf=_is_mxarray)
     values: dict[int | None, tuple[Place, Any]] = {}
     for place, names in sources:
         olds = (old for _, old in _leaves(place))
         value = structure.unflatten(
             _fitted(place, name, tensors[name], old) for name, old in zip(names, olds, strict=True)
         )
-        freezes = _is_packed(value) and not _is_packed(variable.get_value())
+        freezes = _is_mxarray(value) and not _is_mxarray(variable.get_value())
         first, same = values.setdefault(id(place.layer) if freezes else None, (place, value))
         if first is not place and _bytes(same) != _bytes(value):
             raise ValueError(

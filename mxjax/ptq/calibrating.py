@@ -14,12 +14,13 @@ from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns, Recipes, as_patterns
 from mxjax._src.training.recipe import Matmul
+from mxjax.checkpoint.converting import Progress
 from mxjax.models import Decoder
 from mxjax.models.decoder import checked_tokens
 from mxjax.nnx.freezing import install
 from mxjax.nnx.hooks import hook_of, hooked, is_frozen, modules, stack_shape
 from mxjax.ptq import decoders, watched
-from mxjax.ptq.decoders import Choice, Progress
+from mxjax.ptq.decoders import Choice
 from mxjax.ptq.fitting import Fitted, Settings, check_fittable
 
 
@@ -71,18 +72,23 @@ def calibrate(
         rngs: As for `mxjax.nnx.convert`, if the recipe is stochastic.
         progress: Wraps the sequence of steps, as `tqdm` does.
 
+    Returns:
+        The tokens that each layer saw, and all that was unusual or left.
+
     Raises:
         ValueError: If there is no batch or nothing to calibrate, a layer is frozen already, or a
             quantiser of weights is stochastic or a function of your own.
 
     Examples:
-        >>> import mxjax as mx
-        >>> model = nnx.Sequential(nnx.Linear(32, 8, rngs=nnx.Rngs(0)))
-        >>> batches = [jax.random.normal(jax.random.key(0), (64, 32))]
-        >>> calibrate(model, mx.recipes.qat("nvfp4"), batches).tokens
-        {'layers.0': [64]}
+        >>> import jax, mxjax as mx
+        >>> from flax import nnx
+        >>> from mxjax import ptq
+        >>> model = nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
+        >>> batches = [jax.random.normal(jax.random.key(0), (128, 64))]
+        >>> ptq.calibrate(model, mx.recipes.qat("nvfp4"), batches).tokens
+        {'layers.0': [128]}
         >>> model.layers[0].kernel[...]
-        MXArray(nvfp4[32,8], axis=-2, 148 bytes)
+        MXArray(nvfp4[64,64], axis=-2, 2308 bytes)
     """
     if hasattr(batches, "shape") or isinstance(batches, Mapping) or not (batches := list(batches)):
         raise ValueError("batches must hold one batch or more. For a single one, pass [batch].")

@@ -18,23 +18,24 @@ from mxjax._src import files
 from mxjax._src.files import PathLike
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
+from mxjax._src.sources import locate
 from mxjax._src.table import by_reason
 from mxjax._src.training.patterns import Patterns
 from mxjax.checkpoint import folders
-from mxjax.checkpoint.converting import Conversion, Report, best_quantizer
+from mxjax.checkpoint.converting import Conversion, Converted, Progress, best_quantizer
 from mxjax.checkpoint.planning import Plan
-from mxjax.checkpoint.reading import locate, reciprocal
+from mxjax.checkpoint.reading import reciprocal
 from mxjax.checkpoint.serving import Activations, Target
 from mxjax.models.decoder import checked_tokens
 from mxjax.models.served import as_served
 from mxjax.ptq import mixing
-from mxjax.ptq.decoders import Calibrated, Choice, Progress, all_groups, calibrated, in_batches
+from mxjax.ptq.decoders import Calibrated, Choice, calibrated, in_batches
 from mxjax.ptq.fitting import Settings, check_fittable
 from mxjax.ptq.rotating import write_rotated
 
 SENSED_TOKENS = 4096  # How many of the tokens measure the sensitivity.
 
-Place = tuple[int, str]  # A decoder layer, and the path of a linear layer within it.
+Holder = tuple[int, str]  # A decoder layer, and the path of a linear layer within it.
 
 
 def convert(
@@ -53,7 +54,7 @@ def convert(
     revision: str | None = None,
     overwrite: bool = False,
     progress: Progress = iter,
-) -> Report:
+) -> Converted:
     """`mxjax.checkpoint.convert` with calibration, for the families that `mxjax.models` runs.
 
     It holds one decoder layer in memory, with the tokens' activations at that layer.
@@ -83,6 +84,12 @@ def convert(
     Raises:
         ValueError: If the model cannot be run, or a target would refuse or misread the result.
             Nothing is written then.
+
+    Examples:
+        >>> from mxjax import models, ptq
+        >>> name = "HuggingFaceTB/SmolLM2-135M"
+        >>> tokens = models.read_tokens(name, "text.txt")  # doctest: +SKIP
+        >>> report = ptq.convert(name, "smol-nvfp4", "nvfp4", tokens)  # doctest: +SKIP
     """
     given: list[Any] = list(quantizer) if isinstance(quantizer, list | tuple) else [quantizer]
     options = _options(given, bits, activations)
@@ -167,10 +174,10 @@ def _options(given: list[Any], bits: float | None, activations: Activations) -> 
     ]
 
 
-def _places(model: models.Streamed, job: Conversion) -> dict[str, list[Place]]:
+def _places(model: models.Streamed, job: Conversion) -> dict[str, list[Holder]]:
     """The linear layers that each tensor to be quantised holds."""
     found = collections.defaultdict(list)
-    for index, groups in enumerate(all_groups(model)):
+    for index, groups in enumerate(model.architecture.groups):
         for path in (path for group in groups for path in group.paths):
             names = [stored.name for stored in model.stored(index, path)]
             if 0 < len(kept := job.kept.keys() & names) < len(names):

@@ -7,7 +7,7 @@ group of linear layers is fitted to what the second gives it, toward what the fi
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +19,15 @@ from jax import Array
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.ops import dequantize, fake_quantize
 from mxjax._src.quantize.quantizer import Quantizer
+from mxjax.checkpoint.converting import Progress, tensor_scale_for
 from mxjax.models import Layer
-from mxjax.models.layer import Group, State, groups_of
+from mxjax.models.architecture import Group
+from mxjax.models.layer import State
 from mxjax.models.sharding import batch_tokens
 from mxjax.nnx import revert
 from mxjax.nnx.hooks import hooked
 from mxjax.ptq.fitting import Fitted, Settings, fit
-from mxjax.ptq.moments import Moments, accumulate, accumulate_rows, compiled, input_scale
+from mxjax.ptq.moments import Moments, accumulate, accumulate_rows, largest_finite, outermost_jit
 
 
 class Choice(NamedTuple):
@@ -52,12 +54,6 @@ class Calibrated(NamedTuple):
 
 
 Choose = Callable[[int, str], Choice | None]
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
-
-
-def all_groups(model: Any) -> list[tuple[Group, ...]]:
-    """Each layer's groups, without reading the layers."""
-    return [groups_of(model.architecture, index) for index in range(len(model.layers))]
 
 
 def in_batches(tokens: np.ndarray) -> list[np.ndarray]:
@@ -122,19 +118,19 @@ def _as_they_are(arrays: Any, **_: Any) -> Any:
     return arrays
 
 
-@compiled
+@outermost_jit
 def _enter(layer: Layer, x: Array) -> State:
     state = layer.enter(x)
     return state._replace(inputs=state.inputs.astype(jnp.bfloat16))
 
 
-@functools.partial(compiled, static_argnums=2)
+@functools.partial(outermost_jit, static_argnums=2)
 def _advance(layer: Layer, state: State, step: int) -> State:
     state = layer.advance(state, step)
     return state._replace(inputs=state.inputs if step == 3 else state.inputs.astype(jnp.bfloat16))
 
 
-@compiled
+@outermost_jit
 def _gap(bias: Any, wanted: State, ours: State) -> Array:
     """The product that would bring our residual stream to the original's."""
     gap = wanted.residual - ours.residual
@@ -145,7 +141,7 @@ def _as_served(states: list[State], quantizer: Quantizer | None) -> tuple[list[S
     """With inputs as a server multiplies them; and any static tensor scale of those."""
     if quantizer is None:
         return states, None
-    scale = input_scale([state.inputs for state in states], quantizer)
+    scale = tensor_scale_for(np.max([largest_finite(state.inputs) for state in states]), quantizer)
     quantizer = dataclasses.replace(quantizer, per_row=False)
     inputs = (fake_quantize(state.inputs, quantizer, tensor_scale=scale) for state in states)
     return [state._replace(inputs=x) for state, x in zip(states, inputs, strict=True)], scale
@@ -174,7 +170,7 @@ def _fit_group(
     return [[r._replace(weights=_columns(r.weights, *ends)) for r in results] for ends in edges]
 
 
-@functools.partial(compiled, static_argnums=(1, 2))
+@functools.partial(outermost_jit, static_argnums=(1, 2))
 def _columns(weights: MXArray, start: int, end: int) -> MXArray:
     return weights[:, start:end]
 

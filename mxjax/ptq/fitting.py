@@ -12,7 +12,7 @@ from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.xla.fusion import materialize
 from mxjax.ptq import sweep
-from mxjax.ptq.moments import Moments, compiled
+from mxjax.ptq.moments import Moments, outermost_jit
 
 RETRIES = 3
 
@@ -29,6 +29,11 @@ class Settings:
 
     Raises:
         ValueError: If one is out of range.
+
+    Examples:
+        >>> from mxjax import ptq
+        >>> ptq.Settings(correction=0)  # Plain GPTQ, with a search for the scales.
+        Settings(correction=0, damping=0.03, shrinkage=0.7)
     """
 
     correction: float = 0.5
@@ -102,7 +107,7 @@ def fit(
     return Fitted(result, tokens, f"rounded without calibration, because {why}")
 
 
-@functools.partial(compiled, static_argnums=(3, 4))
+@functools.partial(outermost_jit, static_argnums=(3, 4))
 def _problem(
     weights: Array, moments: Moments, scale: Array | None, quantizer: Quantizer, of_outputs: bool
 ) -> tuple[Array, Array, Array | None]:
@@ -117,7 +122,7 @@ def _problem(
     return hessian / unit, drift / unit, scale
 
 
-@functools.partial(compiled, static_argnums=0)
+@functools.partial(outermost_jit, static_argnums=0)
 def _solve(
     quantizer: Quantizer,
     weights: Array,

@@ -21,12 +21,12 @@ from scipy import optimize, sparse  # type: ignore[import-untyped]
 from mxjax._src.quantize.ops import fake_quantize
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
 from mxjax._src.table import markdown
-from mxjax.checkpoint.converting import best_quantizer
+from mxjax.checkpoint.converting import Progress, best_quantizer
 from mxjax.models import Decoder, Layer, Streamed
 from mxjax.models.decoder import checked_tokens, predict
-from mxjax.ptq.decoders import Choice, Choose, Progress, all_groups, in_batches, in_float32
+from mxjax.ptq.decoders import Choice, Choose, in_batches, in_float32
 from mxjax.ptq.fitting import check_fittable
-from mxjax.ptq.moments import compiled
+from mxjax.ptq.moments import outermost_jit
 
 PREDICTED = 256  # The tokens whose logits are held at once.
 
@@ -48,7 +48,7 @@ class Sensitivity:
     kl: np.ndarray
 
     def choose(self, bits: float) -> dict[str, Quantizer]:
-        """Each layer's quantiser, for the least summed divergence within a mean of `bits`.
+        """Returns each layer's quantiser, for the least summed divergence within mean `bits`.
 
         Raises:
             ValueError: If even the narrowest format takes more.
@@ -107,13 +107,19 @@ def sensitivity(
         tokens: Integers `[windows, length]`. A few thousand are enough.
         progress: Wraps the sequence of layers, as `tqdm` does.
 
+    Returns:
+        The divergence that each format would add in each group. Its `choose` fills a budget.
+
     Raises:
         ValueError: If the tokens do not suit the model, or its predictions are not finite.
 
     Examples:
-        >>> config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 64}
+        >>> from flax import nnx
+        >>> from mxjax import models, ptq
+        >>> config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64}
         >>> config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-        >>> found = sensitivity(Decoder(config, rngs=nnx.Rngs(0)), ["mxfp4", "mxfp8"], [[1, 2, 3]])
+        >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+        >>> found = ptq.sensitivity(model, ["mxfp4", "mxfp8"], [[1, 2]])
         >>> found.kl.shape, found.choose(bits=4.25)["layers.0.mlp.up_proj"].format.name
         ((4, 2), 'mxfp4')
     """
@@ -133,7 +139,7 @@ def measured(
         check_fittable(choice.weights)
     paths = [
         [[path for path in group.paths if wanted(index, path)] for group in groups]
-        for index, groups in enumerate(all_groups(model))
+        for index, groups in enumerate(model.architecture.groups)
     ]
     tokens = np.asarray(checked_tokens(tokens, model.architecture))
     by_token, by_window, sizes = _squares(model, choices, tokens, paths, progress)
@@ -144,7 +150,7 @@ def measured(
     together = by_window.sum(0) / np.maximum(by_token.sum(0), np.finfo(float).tiny)
     kl = by_token * together / (2 * tokens.size)
     found = []
-    for index, groups in enumerate(all_groups(model)):
+    for index, groups in enumerate(model.architecture.groups):
         # A server takes all matrices of a layer's experts in one format.
         for steps in [[0], [1], [2, 3]] if groups[2].routed else [[0], [1], [2], [3]]:
             if names := tuple(f"layers.{index}.{p}" for step in steps for p in paths[index][step]):
@@ -176,10 +182,10 @@ def _squares(
     return squares[0], squares[1], sizes
 
 
-_forward = compiled(Layer.__call__)
+_forward = outermost_jit(Layer.__call__)
 
 
-@compiled
+@outermost_jit
 def _gradient(head: Any, residual: Array, seed: int) -> Array:
     """That of the loss on tokens that are drawn from the model's predictions."""
 
@@ -201,7 +207,7 @@ def _rounded(layer: Layer, paths: list[list[str]], quantizer: Quantizer) -> Laye
     return copy
 
 
-@functools.partial(compiled, static_argnums=0)
+@functools.partial(outermost_jit, static_argnums=0)
 def _backward(
     inputs: tuple[Quantizer | None, ...], layer: Layer, variants: list[Layer], x: Array, dy: Array
 ) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +11,13 @@ from jax import Array
 
 from mxjax._src.formats import codes
 from mxjax._src.formats.floats import INF, MAGNITUDE, from_bits
-from mxjax._src.quantize.ops import shared_tensor_scale
-from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.xla.fusion import transposed
 from mxjax._src.xla.primitive import CPU_OPTIONS
 
 STRIP = 512  # A Hessian is symmetric, so it is computed in strips of about this many rows.
-RUN = 256  # Where the number of tokens varies, they are summed in runs of this many.
+ROWS = 256  # Where the number of tokens varies, they are summed this many at a time.
 
-compiled = functools.partial(jax.jit, compiler_options=CPU_OPTIONS)
+outermost_jit = functools.partial(jax.jit, compiler_options=CPU_OPTIONS)
 
 
 class Moments(NamedTuple):
@@ -57,7 +54,7 @@ class Moments(NamedTuple):
         return jnp.triu(upper) + jnp.triu(upper, 1).T
 
 
-@functools.partial(compiled, donate_argnums=0)
+@functools.partial(outermost_jit, donate_argnums=0)
 def accumulate(total: Moments, x: Array, y: Array | None = None) -> Moments:
     """Adds tokens `[..., inputs]`. Rows of zeros are padding. The `total` is used up.
 
@@ -85,9 +82,9 @@ def accumulate(total: Moments, x: Array, y: Array | None = None) -> Moments:
 
 def accumulate_rows(total: Moments, *matrices: np.ndarray) -> Moments:
     """`accumulate`, compiled once for any number of rows."""
-    padded = [np.pad(x, ((0, -len(x) % RUN), (0, 0))) for x in matrices]
-    for start in range(0, len(padded[0]), RUN):
-        total = accumulate(total, *(x[start : start + RUN] for x in padded))
+    padded = [np.pad(x, ((0, -len(x) % ROWS), (0, 0))) for x in matrices]
+    for start in range(0, len(padded[0]), ROWS):
+        total = accumulate(total, *(x[start : start + ROWS] for x in padded))
     return total
 
 
@@ -96,11 +93,3 @@ def largest_finite(x: Any) -> Array:
     """The largest finite magnitude, as float32."""
     magnitudes = codes.widen(x) & MAGNITUDE
     return from_bits(jnp.where(magnitudes < INF, magnitudes, 0).max(initial=0))
-
-
-def input_scale(inputs: Iterable[Any], quantizer: Quantizer) -> Array | None:
-    """The tensor scale that a quantiser would give all inputs at once, if it computes one."""
-    if not quantizer.measures_tensor:
-        return None
-    largest = np.max([largest_finite(x) for x in inputs], initial=0)
-    return shared_tensor_scale([jnp.asarray(np.array([largest], np.float32))], (quantizer,))

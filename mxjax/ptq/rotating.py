@@ -16,7 +16,6 @@ from mxjax.checkpoint import folders
 from mxjax.checkpoint.planning import Plan
 from mxjax.checkpoint.writing import write
 from mxjax.models.tensors import Tensors
-from mxjax.ptq.decoders import all_groups
 
 
 def write_rotated(model: models.Streamed, folder: Path) -> dict[str, str]:
@@ -54,7 +53,7 @@ def _tensors(model: models.Streamed) -> Iterator[tuple[str, Any]]:
     yield stored("embed_tokens.weight", read("embed_tokens.weight") @ stream)
     yield stored("lm_head.weight", (read(output) * read("norm.weight")) @ stream, like=output)
     yield stored("norm.weight", np.ones(a.width))
-    for index, (qkv, out, up, down) in enumerate(all_groups(model)):
+    for index, (qkv, out, up, down) in enumerate(a.groups):
         prefix, values = f"layers.{index}.", rotation(a.head_size)
         readers = dict.fromkeys(qkv.paths, a.wiring.norms[0])
         readers |= dict.fromkeys(up.paths, a.wiring.norms[1])

@@ -19,19 +19,19 @@ from mxjax._src.training.dot import as_matrices
 from mxjax._src.training.linear import FORWARD, transformed
 from mxjax._src.training.observer import Observer, Product
 from mxjax._src.training.recipe import Matmul
+from mxjax.checkpoint.converting import Progress, tensor_scale_for
 from mxjax.nnx import InputScale
 from mxjax.nnx.freezing import install, pack
 from mxjax.nnx.hooks import hook_of, kind_of, modules, stack_shape
 from mxjax.nnx.watching import watching
-from mxjax.ptq.decoders import Progress
 from mxjax.ptq.fitting import Fitted, Settings, fit
-from mxjax.ptq.moments import Moments, accumulate_rows, input_scale, largest_finite
+from mxjax.ptq.moments import Moments, accumulate_rows, largest_finite
 
 Forward = Callable[[Any, Any], Any]
 Index = tuple[int, ...]
 
 
-class Site(NamedTuple):
+class Slot(NamedTuple):
     """A layer, and its place in a stack."""
 
     path: str
@@ -46,13 +46,13 @@ class _Seen(NamedTuple):
 
 
 class _Inputs(Observer):
-    """Keeps the inputs of the `wanted` sites. Which those are can change without compiling."""
+    """Keeps the inputs of the `wanted` slots. Which those are can change without compiling."""
 
     def __init__(self, *, exact: bool) -> None:
         self.exact = exact
         self.order: dict[str, None] = {}
-        self.wanted: Callable[[Site], bool] = lambda site: True
-        self.seen: dict[Site, list[_Seen]] = collections.defaultdict(list)
+        self.wanted: Callable[[Slot], bool] = lambda slot: True
+        self.seen: dict[Slot, list[_Seen]] = collections.defaultdict(list)
 
     def measure(self, path: str, product: Product) -> Any:
         if product.name != "forward":
@@ -62,8 +62,8 @@ class _Inputs(Observer):
         return _Seen(x, product.groups and product.groups.owners)
 
     def receive(self, path: str, index: Index, seen: dict[str, Any]) -> None:
-        if self.wanted(site := Site(path, index)):
-            self.seen[site].append(seen["forward"])
+        if self.wanted(slot := Slot(path, index)):
+            self.seen[slot].append(seen["forward"])
 
 
 @dataclasses.dataclass
@@ -80,7 +80,7 @@ class _Runner:
 
         self._run = jax.jit(run, static_argnums=0)
 
-    def __call__(self, batch: Any) -> dict[Site, list[_Seen]]:
+    def __call__(self, batch: Any) -> dict[Slot, list[_Seen]]:
         self.observer.seen = collections.defaultdict(list)
         with watching(self.model, self.observer):
             self._run(*nnx.split(self.model), batch)
@@ -98,29 +98,29 @@ def calibrate_in_place(
     """Freezes these converted layers and sets their inputs' scales. Returns how each went."""
     original = _Runner(nnx.clone(model), forward, _Inputs(exact=True))
     ours, layers = _Runner(model, forward, _Inputs(exact=False)), dict(modules(model))
-    largest: dict[Site, list[Array]] = collections.defaultdict(list)
+    largest: dict[Slot, float] = collections.defaultdict(float)
     for batch in batches:
-        for site, calls in original(batch).items():
-            largest[site] += [largest_finite(call.inputs) for call in calls]
-    sites = [site for site in largest if site.path in paths]
+        for slot, calls in original(batch).items():
+            largest[slot] = max(largest[slot], *(float(largest_finite(c.inputs)) for c in calls))
+    slots = [slot for slot in largest if slot.path in paths]
     for path in paths:
-        _set_input_scale(layers[path], {s.place: largest[s] for s in sites if s.path == path})
+        _set_input_scale(layers[path], {s.place: largest[s] for s in slots if s.path == path})
     configs = {path: hook.recipe.forward for path in paths if (hook := hook_of(layers[path]))}
     packed = {path: pack(path, layers[path], c) for path, c in configs.items() if c.rhs}
     floats = {path: _float_matrices(layers[path], configs[path]) for path in packed}
     for path, matrices in packed.items():
         install(layers[path], matrices)
     results: dict[str, list[Fitted]] = {path: [] for path in packed}
-    sites = [site for site in sites if site.path in packed and floats[site.path] is not None]
-    for stage in progress(_stages(sites, list(original.observer.order))):
-        original.observer.wanted = ours.observer.wanted = stage.__contains__
-        totals: dict[Site, Moments] = {}
+    slots = [slot for slot in slots if slot.path in packed and floats[slot.path] is not None]
+    for together in progress(_rounds(slots, list(original.observer.order))):
+        original.observer.wanted = ours.observer.wanted = together.__contains__
+        totals: dict[Slot, Moments] = {}
         for batch in batches:
             wanted = original(batch) if settings.correction else {}
-            for site, calls in ours(batch).items():
-                shape = packed[site.path].shape[len(site.place) :]
-                for at, rows in _rows(shape, calls, wanted.get(site, [])):
-                    key = Site(site.path, site.place + at)
+            for slot, calls in ours(batch).items():
+                shape = packed[slot.path].shape[len(slot.place) :]
+                for at, rows in _rows(shape, calls, wanted.get(slot, [])):
+                    key = Slot(slot.path, slot.place + at)
                     total = totals.get(key) or Moments.zeros(shape[-2], shape[-2])
                     totals[key] = accumulate_rows(total, *rows)
         for (path, at), moments in sorted(totals.items()):
@@ -134,30 +134,30 @@ def calibrate_in_place(
     return results
 
 
-def _set_input_scale(layer: Any, largest: dict[Index, list[Array]]) -> None:
+def _set_input_scale(layer: Any, largest: dict[Index, float]) -> None:
     """A place in a stack that was never called takes the largest scale of the others."""
     hook = hook_of(layer)
     if hook is None or not isinstance(quantizer := hook.recipe.forward.lhs, Quantizer):
         return
-    if largest and (widest := input_scale(itertools.chain(*largest.values()), quantizer)):
+    if largest and (widest := tensor_scale_for(max(largest.values()), quantizer)):
         scales = np.full(stack_shape(layer), widest)
         for index, found in largest.items():
-            scales[index] = input_scale(found, quantizer)
+            scales[index] = tensor_scale_for(found, quantizer)
         hook.input_scale = InputScale(jnp.asarray(scales))
 
 
-def _stages(sites: list[Site], traced: list[str]) -> list[set[Site]]:
-    """The sites in the order of their calls. The members of a fused group go together."""
+def _rounds(slots: list[Slot], traced: list[str]) -> list[set[Slot]]:
+    """The slots in the order of their calls. The members of a fused group go together."""
     leaders = {member: group[0] for group in fused_groups(traced) for member in group}
-    ranks = {site.path: len(site.place) for site in sites}
-    stages: dict[Site, set[Site]] = collections.defaultdict(set)
+    ranks = {slot.path: len(slot.place) for slot in slots}
+    rounds: dict[Slot, set[Slot]] = collections.defaultdict(set)
     # Stacked layers that are traced one after the other are called in turns, as by one scan.
     for _, run in itertools.groupby((path for path in traced if path in ranks), ranks.get):
         places = {path: i for i, path in enumerate(run)}
-        members = [site for site in sites if site.path in places]
-        for site in sorted(members, key=lambda site: (site.place, places[site.path])):
-            stages[Site(leaders.get(site.path, site.path), site.place)].add(site)
-    return list(stages.values())
+        members = [slot for slot in slots if slot.path in places]
+        for slot in sorted(members, key=lambda slot: (slot.place, places[slot.path])):
+            rounds[Slot(leaders.get(slot.path, slot.path), slot.place)].add(slot)
+    return list(rounds.values())
 
 
 def _rows(

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.units.devices import HardwareLike
 from mxjax._src.units.model import Model
-from mxjax.testing.problem import Problem, Side
+from mxjax.testing.problem import Decoded, Problem
 
 TINY, HUGE = 2.0**-126, float(np.finfo(np.float32).max)
 
@@ -42,11 +42,16 @@ def bound(
         float64. It is infinite where a sum may overflow, and NaN where the true value is not
         finite.
 
+    Raises:
+        TypeError, ValueError: If `dtype` is not float32, bfloat16 or float16, or `scaled_matmul`
+            would raise.
+
     Examples:
-        >>> import mxjax as mx
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import testing
         >>> a = mx.quantize(np.float32([[1, 3, 2**-13], [1, 3, 2]]), "mxfp8")
         >>> b = mx.quantize(np.ones((3, 1), np.float32), "mxfp8", axis=0)
-        >>> print(bound(a, b, hardware="gfx950").round(3).T)
+        >>> print(testing.bound(a, b, hardware="gfx950").round(3).T)
         [[0.004 0.   ]]
     """
     with np.errstate(all="ignore"):
@@ -198,7 +203,7 @@ def _joined(sums: _Sums, problem: Problem, additions: int) -> np.ndarray:
     return np.where(reach >= HUGE, np.inf, error)
 
 
-def _nominal(side: Side) -> np.ndarray:
+def _nominal(side: Decoded) -> np.ndarray:
     """Magnitudes no smaller than what a unit aligns to, since it does not normalise subnormals."""
     if side.rounded_to is not None:
         return np.where(

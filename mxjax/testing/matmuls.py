@@ -14,7 +14,7 @@ from mxjax.testing import mistakes
 from mxjax.testing.bounds import Interval, interval
 from mxjax.testing.mistakes import Mistake
 from mxjax.testing.problem import Problem
-from mxjax.testing.verdict import UNKNOWN, Verdict, locate
+from mxjax.testing.verdict import UNKNOWN, Verdict, error_map
 
 SAMPLE = 16  # Rows and columns on which every mistake is tried.
 FINALISTS = 3  # Mistakes that are then tried on all outputs.
@@ -41,7 +41,7 @@ def assert_matmul(
     Examples:
         >>> from mxjax import scaled_matmul, testing
         >>> a, b = testing.certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
-        >>> assert_matmul(scaled_matmul(a, b), a, b, hardware="gfx950")
+        >>> testing.assert_matmul(scaled_matmul(a, b), a, b, hardware="gfx950")
     """
     __tracebackhide__ = True
     verdict = explain(got, a, b, c, hardware=hardware)
@@ -66,13 +66,16 @@ def explain(
         a: As for `scaled_matmul`, as are `b` and `c`.
         hardware: As for `bound`.
 
+    Returns:
+        A verdict, whose `cause` is `None` if `got` is right.
+
     Raises:
         TypeError, ValueError: If `got` has another type or shape, or `scaled_matmul` would raise.
 
     Examples:
         >>> from mxjax import scaled_matmul, testing
         >>> a, b = testing.certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
-        >>> explain(scaled_matmul(a, b).T, a, b, hardware="gfx950")
+        >>> testing.explain(scaled_matmul(a, b).T, a, b, hardware="gfx950")
         Verdict(cause='a transposed result')
     """
     result = np.asarray(from_torch(got))
@@ -91,10 +94,11 @@ def _judge(got: np.ndarray, problem: Problem) -> Verdict:
     if not wrong.any():
         return _passed(allowed, wrong)
     worst = np.unravel_index(np.where(wrong, _distance(got, allowed.true), -1).argmax(), got.shape)
+    low, high = allowed.low[worst], allowed.high[worst]
+    right = f"{low:.9g}" if low == high else f"from {low:.9g} to {high:.9g}"
     summary = (
         f"{wrong.sum()} of {wrong.size} outputs are wrong. The worst, at {list(map(int, worst))}, "
-        f"is {got[worst]:.9g} and should be from {allowed.low[worst]:.9g} to "
-        f"{allowed.high[worst]:.9g}."
+        f"is {got[worst]:.9g} and should be {right}."
     )
     if fits := _fitting(got, problem, wrong):
         left, (cause, detail, _) = min(fits, key=lambda fit: fit[0])
@@ -103,7 +107,7 @@ def _judge(got: np.ndarray, problem: Problem) -> Verdict:
             cause, wrong, f"{summary}\nLikely cause: {cause}. {detail} That fits {extent}."
         )
     lines = [summary, "None of the usual mistakes fits.", *_hints(got, allowed.true, wrong)]
-    return Verdict(UNKNOWN, wrong, "\n".join([*lines, locate(wrong)]))
+    return Verdict(UNKNOWN, wrong, "\n".join([*lines, error_map(wrong)]))
 
 
 def _passed(allowed: Interval, wrong: np.ndarray) -> Verdict:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mxjax._src.quantize.shuffles import SCALE_TILINGS, Shuffle
 from mxjax._src.quantize.tiling import tiles
-from mxjax.testing.problem import Problem, Side
+from mxjax.testing.problem import Decoded, Problem
 
 T = TypeVar("T")
 
@@ -58,12 +58,12 @@ def in_matmul(problem: Problem) -> Iterator[Mistake[Problem]]:
         yield Mistake("a truncated result", detail, problem.replace(truncates=True))
 
 
-def in_operand(side: Side) -> Iterator[Mistake[Side]]:
+def in_operand(side: Decoded) -> Iterator[Mistake[Decoded]]:
     """Every mistake that can apply to one operand."""
     return filter(None, _slots(side))
 
 
-def _slots(side: Side) -> Iterator[Mistake[Side] | None]:
+def _slots(side: Decoded) -> Iterator[Mistake[Decoded] | None]:
     """The same mistakes in the same order for any operand, with `None` where one cannot apply."""
     yield from _of_elements(side)
     if (scale := side.tensor_scale) is None:
@@ -77,11 +77,11 @@ def _slots(side: Side) -> Iterator[Mistake[Side] | None]:
             yield Mistake(cause, detail, side.replace(scales=changed))
 
 
-def _of_elements(side: Side) -> Iterator[Mistake[Side] | None]:
+def _of_elements(side: Decoded) -> Iterator[Mistake[Decoded] | None]:
     elements, element = side.elements, side.format.element
     length, per_byte = elements.shape[-1], 2 if element.bits == 4 else 1
 
-    def runs(size: int, order: tuple[int, ...]) -> Side:
+    def runs(size: int, order: tuple[int, ...]) -> Decoded:
         """With the runs of `size` elements in another order, over and over along K."""
         split = elements.reshape(*elements.shape[:-1], -1, len(order), size)
         return side.replace(elements=split[..., order, :].reshape(elements.shape))

@@ -46,7 +46,7 @@ def certain_operands(
     hardware: HardwareLike = None,
     seed: int = 0,
 ) -> tuple[MXArray, MXArray]:
-    """Random `a` and `b` that the unit multiplies without rounding, in any order and any split.
+    """Returns random `a` and `b` that the unit multiplies exactly, in any order and any split.
 
     Their `bound` is zero, so a right kernel gives the true product, rounded once to its output
     type. They vary as much as the unit's adders allow, so that mistakes show: scales differ along
@@ -64,7 +64,7 @@ def certain_operands(
 
     Examples:
         >>> from mxjax import testing
-        >>> a, b = certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
+        >>> a, b = testing.certain_operands(32, 128, 32, "mxfp4", hardware="gfx950")
         >>> print(a, testing.bound(a, b, hardware="gfx950").max())
         MXArray(mxfp4[32,128], axis=-1, 2176 bytes) 0.0
     """

@@ -19,7 +19,7 @@ from mxjax._src.units.devices import Device, HardwareLike, Route, as_arithmetic
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
+class Decoded:
     """One operand, with the contracted axis last.
 
     Attributes:
@@ -37,7 +37,7 @@ class Side:
     rounded_to: Element | None = None
 
     @classmethod
-    def of(cls, x: MXArray | Array, axis: int) -> "Side":
+    def of(cls, x: MXArray | Array, axis: int) -> "Decoded":
         """From an array that is blocked along `axis`, or from plain 16-bit floats."""
         if not isinstance(x, MXArray):
             values = np.moveaxis(np.asarray(x, np.float32), axis, -1)
@@ -80,10 +80,10 @@ class Side:
         single = np.where(np.isfinite(single), single.clip(-wide.max, wide.max), single)
         return single.astype(ml_dtype(wide)).astype(np.float64)
 
-    def take(self, rows: np.ndarray) -> "Side":
+    def take(self, rows: np.ndarray) -> "Decoded":
         """Only these rows."""
         scales, each = self.scales, self.tensor_scale
-        return Side(
+        return Decoded(
             self.elements[..., rows, :],
             None if scales is None else scales[..., rows // self.height, :],
             each if each is None or each.shape[-2] == 1 else each[..., rows, :],
@@ -108,8 +108,8 @@ class Problem:
         truncates: Whether the result is cut to that type, and not rounded to nearest.
     """
 
-    a: Side
-    b: Side
+    a: Decoded
+    b: Decoded
     c: np.ndarray
     dtype: np.dtype
     route: Route | None
@@ -134,7 +134,7 @@ class Problem:
         *operands, start = checked_operands(a, b, c)
         device = as_arithmetic(hardware)
         route = route_for(device, *operands) if isinstance(device, Device) else None
-        sides = [Side.of(x.x, x.axis) for x in operands]
+        sides = [Decoded.of(x.x, x.axis) for x in operands]
         if route and route.inputs[0].wide:
             sides = [side.replace(rounded_to=route.inputs[0].element) for side in sides]
         elif route and not route.unit.signed_scales:

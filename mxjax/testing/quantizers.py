@@ -15,14 +15,14 @@ from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.quantize.rules import SCALE_RULES
 from mxjax._src.quantize.rules.like import Like
 from mxjax.testing import mistakes
-from mxjax.testing.problem import Side
-from mxjax.testing.verdict import UNKNOWN, Verdict, locate
+from mxjax.testing.problem import Decoded
+from mxjax.testing.verdict import UNKNOWN, Verdict, error_map
 
 FIXED_ROUNDINGS = ["nearest_even", "nearest_away", "nearest_toward_zero", "truncate"]
 
 
 def matching_quantizers(got: MXArray, x: ArrayLike) -> list[Quantizer]:
-    """The built-in scale rules, each with a rounding, and the libraries that turn `x` into `got`.
+    """Returns the known quantisers that turn `x` into `got`: built-in rules, and libraries.
 
     If none computes `got`'s tensor scale from `x`, that is taken as given.
 
@@ -30,8 +30,11 @@ def matching_quantizers(got: MXArray, x: ArrayLike) -> list[Quantizer]:
         TypeError, ValueError: If `got` is no `MXArray` of `x`'s shape.
 
     Examples:
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import testing
         >>> x = np.float32([1.999, 0.7])
-        >>> matching_quantizers(quantize(x, Quantizer("mxint8", "floor", "truncate")), x)[0]
+        >>> got = mx.quantize(x, mx.Quantizer("mxint8", "floor", "truncate"))
+        >>> testing.matching_quantizers(got, x)[0]
         Quantizer('mxint8', rounding='truncate')
     """
     x = _checked_input(got, x)
@@ -45,8 +48,10 @@ def assert_quantized(got: MXArray, x: ArrayLike, quantizer: QuantizerLike, **opt
         AssertionError: With the likely cause, or else with a map of the errors.
 
     Examples:
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import testing
         >>> x = np.float32([0.25, 1.25, 2.5, 7.5])
-        >>> assert_quantized(quantize(x, "mxfp4"), x, "mxfp4")
+        >>> testing.assert_quantized(mx.quantize(x, "mxfp4"), x, "mxfp4")
     """
     __tracebackhide__ = True
     explain_quantized(got, x, quantizer, **options).require()
@@ -63,20 +68,25 @@ def explain_quantized(
         quantizer: What the kernel is meant to do.
         **options: For `quantize`, such as `seeds` or `tensor_scale`.
 
+    Returns:
+        A verdict, whose `cause` is `None` if `got` is right.
+
     Raises:
         TypeError, ValueError: If `got` is no `MXArray` of `x`'s shape and the quantiser's format.
 
     Examples:
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import testing
         >>> x = np.float32([0.25, 1.25, 2.5, 7.5])
-        >>> got = MXArray.from_packed(np.uint8([0x02, 0x47]), np.uint8([127]), "mxfp4")
-        >>> explain_quantized(got, x, "mxfp4")
+        >>> got = mx.MXArray.from_packed(np.uint8([0x02, 0x47]), np.uint8([127]), "mxfp4")
+        >>> testing.explain_quantized(got, x, "mxfp4")
         Verdict(cause='swapped nibbles')
     """
     x, quantizer = _checked_input(got, x), as_quantizer(quantizer)
     if got.format != quantizer.stored_format:
         raise ValueError(f"got is {got.format.name}, but {quantizer!r} gives another format.")
     expected = quantize(x, quantizer, got.axis, **options)
-    found, right = (Side.of(q, q.axis) for q in (got, expected))
+    found, right = (Decoded.of(q, q.axis) for q in (got, expected))
     if _same(got, expected):
         return Verdict(None, np.zeros(x.shape, bool), f"All bits are those of {quantizer!r}.")
     wrong = np.asarray(got.codes) != np.asarray(expected.codes)
@@ -93,7 +103,11 @@ def explain_quantized(
         cause, detail = next(_causes(got, expected, x), (UNKNOWN, ""))
     if cause != UNKNOWN:
         return Verdict(cause, wrong, f"{summary}\nLikely cause: {cause}. {detail}".rstrip())
-    lines = [summary, "No known quantiser or mistake fits.", locate(wrong) if wrong.any() else ""]
+    lines = [
+        summary,
+        "No known quantiser or mistake fits.",
+        error_map(wrong) if wrong.any() else "",
+    ]
     return Verdict(cause, wrong, "\n".join(lines).rstrip())
 
 
@@ -109,7 +123,7 @@ def _checked_input(got: MXArray, x: ArrayLike) -> Array:
 
 def _causes(got: MXArray, expected: MXArray, x: Array) -> Iterator[tuple[str, str]]:
     """The cheapest to find come first."""
-    found, right = (Side.of(q, q.axis) for q in (got, expected))
+    found, right = (Decoded.of(q, q.axis) for q in (got, expected))
     if _alike(found, right):
         yield "the sign of zero", "All values are equal."
     for cause, detail, mistaken in mistakes.in_operand(right):
@@ -120,10 +134,10 @@ def _causes(got: MXArray, expected: MXArray, x: Array) -> Iterator[tuple[str, st
         others = ", ".join(map(repr, same[1:]))
         yield f"the arithmetic of {same[0]!r}", others and f"These give its bits too: {others}."
     for quantizer, result in near:
-        if _alike(found, Side.of(result, got.axis)):
+        if _alike(found, Decoded.of(result, got.axis)):
             yield f"the arithmetic of {quantizer!r}, but for the sign of zero", ""
     for quantizer, result in near:
-        if quantizer.rounding == "truncate" and _within_a_step(found, Side.of(result, got.axis)):
+        if quantizer.rounding == "truncate" and _within_a_step(found, Decoded.of(result, got.axis)):
             yield (
                 "a stochastic or unknown rounding",
                 f"The scales are those of scale_rule={quantizer.scale_rule!r}, and each element "
@@ -190,7 +204,7 @@ def _same(x: MXArray, y: MXArray) -> bool:
     return _same_scales(x, y) and np.array_equal(x.data, y.data)
 
 
-def _alike(x: Side, y: Side) -> bool:
+def _alike(x: Decoded, y: Decoded) -> bool:
     """Whether the parts have equal values, with tensor scales as float32."""
     if _differ(x.scales, y.scales).any() or _differ(x.elements, y.elements).any():
         return False
@@ -198,7 +212,7 @@ def _alike(x: Side, y: Side) -> bool:
     return not _differ(np.float32(first), np.float32(second)).any()
 
 
-def _within_a_step(found: Side, truncated: Side) -> bool:
+def _within_a_step(found: Decoded, truncated: Decoded) -> bool:
     grid = found.format.element.grid
     steps = np.searchsorted(grid, found.elements) - np.searchsorted(grid, truncated.elements)
     outwards = np.where(np.signbit(truncated.elements), -steps, steps)

@@ -35,7 +35,7 @@ class Verdict:
             raise AssertionError(self.report)
 
 
-def locate(wrong: np.ndarray) -> str:
+def error_map(wrong: np.ndarray) -> str:
     """Which rows and columns hold errors, and a map of them over the last two axes."""
     wrong = np.atleast_2d(wrong)
     stack = wrong.reshape(-1, *wrong.shape[-2:])

@@ -14,8 +14,7 @@ import safetensors.numpy
 from huggingface_hub import constants, errors
 
 from mxjax import checkpoint
-from mxjax._src.sources import INDEX, is_weights
-from mxjax.checkpoint.reading import locate
+from mxjax._src.sources import INDEX, is_weights, locate
 
 NAME = "owner/model"
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -144,8 +143,9 @@ def test_what_is_a_copy_of_the_weights():
     assert [name for name in SHARDED if is_weights(PurePath(name))] == [INDEX, *SHARDS, *COPIES]
 
 
-def test_only_what_is_asked_for_is_downloaded(hub):
+def test_only_what_is_asked_for_is_downloaded(hub, capsys):
     locate(NAME, weights=False)
+    assert "Fetching" not in capsys.readouterr().err
     assert hub.sent == ["config.json"]
     assert values(NAME) == {"a": 1, "b": 2}
     assert sorted(hub.sent[1:]) == [*SHARDS, INDEX]

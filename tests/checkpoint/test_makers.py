@@ -8,7 +8,7 @@ import pytest
 
 import mxjax as mx
 from mxjax import checkpoint
-from mxjax.checkpoint.reading import locate
+from mxjax._src.sources import locate
 from tests.checkpoint import fixtures
 from tests.support import assert_same_bits, normal
 

@@ -158,7 +158,9 @@ def test_under_a_mesh_it_loads_sharded(config, format, kind, tmp_path):
         checkpoint.convert(folder, folder := tmp_path / "packed", mx.Quantizer(format))
     expected, score = models.load(folder)(INPUTS), models.evaluate(models.load(folder), TOKENS)
     shape = (2, 2) if format else (1, 4)
-    mesh = jax.make_mesh(shape, ("data", "model"), (AxisType[kind],) * 2)
+    mesh = jax.make_mesh(
+        shape, ("data", "model"), (AxisType[kind],) * 2, devices=jax.devices("cpu")
+    )
     with jax.set_mesh(mesh):
         model = models.load(folder)
         found = model(jax.device_put(INPUTS, NamedSharding(mesh, PartitionSpec("data"))))

@@ -85,6 +85,12 @@ def test_a_recipe_that_shares_a_scale_between_tokens_is_refused(llama):
     mxnn.convert(model := models.load(llama), {"up_proj": mx.recipes.ocp("nvfp4")})
     with pytest.raises(ValueError, match=r"'layers.0.mlp.up_proj' shares.*per_token"):
         models.evaluate(model, TOKENS)
+    folders.change_config(llama, tie_word_embeddings=True)
+    folders.change_tensors(llama, {"lm_head.weight": None})
+    tied = models.load(llama)
+    mxnn.convert(tied, {"embed_tokens": mx.recipes.ocp("nvfp4")}, include="embed_tokens")
+    with pytest.raises(ValueError, match=r"'lm_head' shares"):
+        models.evaluate(tied, TOKENS)
 
 
 @pytest.mark.parametrize(

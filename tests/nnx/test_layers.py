@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,16 @@ def test_parameters_are_flaxs_and_checkpoints_load_both_ways(name, args, options
             checkpointer.wait_until_finished()
             nnx.update(target, checkpointer.restore(tmp_path / str(i), nnx.state(target)))
             assert_same_bits(nnx.state(target), state)
+
+
+@pytest.mark.parametrize("name", [layer[0] for layer in LAYERS])
+def test_a_layer_shows_flaxs_positional_arguments(name):
+    def positional(function):
+        found = inspect.signature(function).parameters.values()
+        return [(p.name, p.default) for p in found if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(getattr(mxnn, name)) == positional(getattr(nnx, name).__init__)[1:]
+    assert "recipe" in inspect.signature(getattr(mxnn, name)).parameters
 
 
 @each_layer

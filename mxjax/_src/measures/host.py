@@ -7,7 +7,7 @@ import numpy as np
 
 from mxjax._src.formats import Format
 from mxjax._src.measures import batches
-from mxjax._src.measures.tensors import dots, wide
+from mxjax._src.measures.tensors import dots, float64
 from mxjax._src.measures.units import HardwareError, hardware_error
 from mxjax._src.units.accumulate import accumulate_on_host, plan
 from mxjax._src.units.matrices import LONGEST_PIECE, Piece
@@ -27,8 +27,10 @@ def hardware_errors(
         rows = w[start : start + ROWS]
         b, b_scale = _operand(rows, format, largest)
         totals = [ideal(a, b), *(_stepwise(a, b, x.shape[1], format, model) for model in models)]
-        scaled = [(wide(total) * _alpha(a_scale, b_scale)).astype(np.float32) for total in totals]
-        bands.append([dots(wide(x), wide(rows)), *scaled])
+        scaled = [
+            (float64(total) * _alpha(a_scale, b_scale)).astype(np.float32) for total in totals
+        ]
+        bands.append([dots(float64(x), float64(rows)), *scaled])
     exact, rounded, *results = map(np.hstack, zip(*bands, strict=True))
     pairs = zip(models, results, strict=True)
     return [hardware_error(model, format, found, rounded, exact) for model, found in pairs]
@@ -58,7 +60,7 @@ def _stepwise(a: Piece, b: Piece, length: int, format: Format, model: Model) -> 
 
 def ideal(a: Piece, b: Piece) -> np.ndarray:
     """The exact `a.T @ b`, rounded once to float32."""
-    x, y = (np.ldexp(wide(p.values[0]), p.exponents[0]).T for p in (a, b))
+    x, y = (np.ldexp(float64(p.values[0]), p.exponents[0]).T for p in (a, b))
     # Products are exact in float64, so a sum errs by less than this, in whatever order it is made.
     total, bound = dots(x, y), dots(np.abs(x), np.abs(y)) * (x.shape[1] * 2.0**-52)
     doubtful = (total - bound).astype(np.float32) != (total + bound).astype(np.float32)

@@ -28,16 +28,16 @@ OPERANDS = {
 Key = tuple[str, tuple[int, ...], str, str]  # A path, a place in a stack, a matmul and an operand.
 
 
-def sums(x: Array, used: Operand, sample: int | None = None) -> Array:
-    """For floats and what a matmul makes of them, the figures that `Meter` pools.
+def sums(x: Array, used: Operand, count: Any, sample: int | None = None) -> Array:
+    """For `count` floats and any padding, and what a matmul makes of them, what `Meter` pools.
 
-    They are the share of the values that was measured, their norm and that of their errors, and
-    how many of them are clipped and flushed. Of more than `sample` values, some vectors are taken.
+    That is how many values were measured, their norm and that of their errors, and how many of
+    them are clipped and flushed. Of more than `sample` values, some vectors are taken.
     """
-    return _sums_p(lax.stop_gradient(x), lax.stop_gradient(used), sample=sample)[0]
+    return _sums_p(*lax.stop_gradient((x, used)), jnp.float32(count), sample=sample)[0]
 
 
-def _sums(x: Array, used: Operand, sample: int | None) -> Array:
+def _sums(x: Array, used: Operand, count: Array, sample: int | None) -> Array:
     size = x.size
     if sample is not None and size > sample:
         x, used = _sampled(x, used, sample / size)
@@ -55,8 +55,8 @@ def _sums(x: Array, used: Operand, sample: int | None) -> Array:
         lambda first, second: tuple(map(jnp.add, first, second)),
         range(x.ndim),
     )
-    share = np.float64(x.size / max(size, 1))
-    return jnp.stack([share, jnp.sqrt(signal), jnp.sqrt(noise), *counts]).astype(jnp.float32)
+    measured = count * np.float64(x.size / max(size, 1))
+    return jnp.stack([measured, jnp.sqrt(signal), jnp.sqrt(noise), *counts]).astype(jnp.float32)
 
 
 def _sampled(x: Array, used: Operand, share: float) -> tuple[Array, Operand]:
@@ -106,17 +106,15 @@ class Meter(Observer):
             if product.groups is not None and name != "weights":  # Its padding does not count.
                 count = product.groups.sizes.sum().astype(jnp.float32) * x.shape[-1]
             if quantizers[side] is not None and not isinstance(x, MXArray):
-                found[name] = jnp.append(
-                    sums(x, product.used[side], self._sample), jnp.float32(count)
-                )
+                found[name] = sums(x, product.used[side], count, self._sample)
         return found or None
 
     def receive(self, path: str, index: tuple[int, ...], seen: dict[str, Any]) -> None:
         with self._lock:
             for matmul, operands in seen.items():
                 for name, figures in operands.items():
-                    share, size, error, clipped, flushed, count = np.asarray(figures).tolist()
-                    new = QuantizationError(share * count, 0, size**2, error**2, clipped, flushed)
+                    count, size, error, clipped, flushed = np.asarray(figures).tolist()
+                    new = QuantizationError(count, 0, size**2, error**2, clipped, flushed)
                     self._errors[path, index, matmul, name] += new
 
     def clear(self) -> None:

@@ -18,9 +18,9 @@ from mxjax._src.measures.tensors import (
     QuantizationError,
     activations,
     dots,
+    float64,
     product_error,
     rounding_error,
-    wide,
 )
 from mxjax._src.measures.windows import Rows, Unusable, Window
 from mxjax._src.quantize.array import MXArray
@@ -46,17 +46,17 @@ def measure(
     """Measures a tensor along `axis`, and takes up to `sampled` rows evenly. Raises `Unusable`."""
     rows = Rows(tensor, axis)
     largest, sample = _scan(rows, math.ceil(rows.count / sampled))
-    x = wide(activations(sample.shape[1]))
+    x = float64(activations(sample.shape[1]))
     rounded = [_rounded_activations(sample.shape[1], format) for format in formats]
 
     def in_window(window: Window) -> list[QuantizationError]:
         part, errors = rows.read(window), []
-        exact = wide(part)
+        exact = float64(part)
         probed = max(PROBE_SIZE - window.row, 0) if window.column == 0 else 0
         product = dots(x, exact[:probed, :PROBE_SIZE]) if probed else None
         for format, left in zip(formats, rounded, strict=True):
             found = batches.quantized(part, format, largest)
-            decoded = wide(found.values[:, : part.shape[1]])
+            decoded = float64(found.values[:, : part.shape[1]])
             error = rounding_error(exact, decoded, found.clipped)
             if product is not None:
                 error += product_error(product, dots(left, decoded[:probed, :PROBE_SIZE]))
@@ -85,7 +85,7 @@ def _scan(rows: Rows, stride: int) -> tuple[np.float32, np.ndarray]:
 @functools.lru_cache(maxsize=64)
 def _rounded_activations(length: int, format: Format) -> np.ndarray:
     x = activations(length)
-    return wide(batches.quantized(x, format, np.abs(x).max()).values[:, :length])
+    return float64(batches.quantized(x, format, np.abs(x).max()).values[:, :length])
 
 
 def _storage(rows: Rows, format: Format) -> int:

@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import Format
 from mxjax._src.formats.element import FLOAT32
+from mxjax._src.matmul.operand import Operand
 from mxjax._src.quantize.array import MXArray
-from mxjax._src.quantize.ops import checked_floats, dequantize, quantize, scaled_values
+from mxjax._src.quantize.ops import checked_floats, quantize, scaled_values
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike
 from mxjax._src.table import Table, column
 from mxjax._src.training.custom import OwnQuantizer
@@ -26,7 +27,7 @@ PROBE_SIZE = 4096  # Of the rows of a tensor, and of their length, that the matm
 SUMMED_AT_ONCE = 1 << 16
 SERIAL_PRODUCTS = 1 << 18  # Up to here, OpenBLAS multiplies on the calling thread.
 
-Measured = QuantizerLike | Callable[..., Any]
+AnyQuantizer = QuantizerLike | Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,9 @@ class QuantizationError:
     @property
     def sqnr_db(self) -> float:
         """Energy of the values over that of their errors, in decibels; infinite if exact."""
-        return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
+        if not self.noise:
+            return math.inf
+        return 10 * math.log10(self.signal / self.noise) if self.signal else -math.inf
 
     @property
     def clipped(self) -> float:
@@ -84,7 +87,7 @@ def known(figure: float) -> float | None:
     return None if math.isnan(figure) else figure
 
 
-def _checked(quantizer: Measured) -> Quantizer | OwnQuantizer:
+def _checked(quantizer: AnyQuantizer) -> Quantizer | OwnQuantizer:
     if (side := as_side(quantizer)) is None:
         raise TypeError("None quantises nothing. Give a format, a Quantizer or a function.")
     return side
@@ -96,30 +99,38 @@ def activations(length: int) -> np.ndarray:
     return np.random.default_rng(length).standard_normal((PROBE_ROWS, length), np.float32)
 
 
-def quantization_error(weights: ArrayLike, quantizer: Measured) -> QuantizationError:
+def quantization_error(weights: ArrayLike, quantizer: AnyQuantizer) -> QuantizationError:
     """What quantising does to a finite tensor whose last axis is the contracted one.
 
+    Returns:
+        Sums, which give figures such as `sqnr_db`, and which `+` pools over tensors.
+
+    Raises:
+        TypeError, ValueError: If `quantize` would raise.
+
     Examples:
-        >>> weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
-        >>> round(quantization_error(weights, "mxfp4").sqnr_db, 1)
-        18.8
+        >>> import numpy as np
+        >>> from mxjax import analysis
+        >>> weights = np.random.default_rng(0).standard_normal((16, 4096), np.float32)
+        >>> round(analysis.quantization_error(weights, "mxfp4").sqnr_db)
+        19
     """
     w, quantizer = checked_floats(weights), _checked(quantizer)
     first, second = jax.random.split(jax.random.key(0))
-    error, decoded = _value_error(w, quantizer, -1, first)
+    error, decoded = _value_error(w, quantizer, first)
     x = activations(min(w.shape[-1], PROBE_SIZE))
-    rounded = _round(x, quantizer, -1, second)[0]
+    rounded = _round(x, quantizer, second)[0]
     corners = (
         np.asarray(t).reshape(-1, w.shape[-1])[:PROBE_SIZE, :PROBE_SIZE] for t in (w, decoded)
     )
-    exact, approximate = map(wide, corners)
-    return error + product_error(dots(wide(x), exact), dots(wide(rounded), approximate))
+    exact, approximate = map(float64, corners)
+    return error + product_error(dots(float64(x), exact), dots(float64(rounded), approximate))
 
 
 def _value_error(
-    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array
+    x: Array, quantizer: Quantizer | OwnQuantizer, key: Array
 ) -> tuple[QuantizationError, np.ndarray]:
-    decoded, clipped, packed = _round(x, quantizer, axis, key)
+    decoded, clipped, packed = _round(x, quantizer, key)
     flat = [np.asarray(t).ravel() for t in (x, decoded, clipped)]
     error = QuantizationError(
         nbytes=float(packed.nbytes) if isinstance(packed, MXArray) else math.nan,
@@ -127,24 +138,24 @@ def _value_error(
     )
     for start in range(0, x.size, SUMMED_AT_ONCE):
         exact, approximate, beyond = (t[start : start + SUMMED_AT_ONCE] for t in flat)
-        error += rounding_error(wide(exact), wide(approximate), beyond)
+        error += rounding_error(float64(exact), float64(approximate), beyond)
     return error, np.asarray(decoded)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=1)
 def _round(
-    x: Array, quantizer: Quantizer | OwnQuantizer, axis: int, key: Array
+    x: Array, quantizer: Quantizer | OwnQuantizer, key: Array
 ) -> tuple[Array, Array, Array | MXArray]:
     """The decoded values, which of them were clipped, and their storage."""
     used = key if quantizer.stochastic else None
     if isinstance(quantizer, OwnQuantizer):
-        own = quantizer(x, axis, used)
-        return dequantize(own) if isinstance(own, MXArray) else own, jnp.zeros(x.shape, bool), own
-    packed = quantize(x, quantizer, axis, key=used)
-    clipped = clips(
-        scaled_values(x, used, None, quantizer=quantizer, axis=packed.axis), quantizer.format
-    )
-    return dequantize(packed), clipped, packed
+        stored, clipped = quantizer(x, -1, used), jnp.zeros(x.shape, bool)
+    else:
+        stored = quantize(x, quantizer, key=used)
+        clipped = clips(
+            scaled_values(x, used, None, quantizer=quantizer, axis=-1), quantizer.format
+        )
+    return Operand(stored).values(), clipped, stored
 
 
 def clips(scaled: Array, format: Format) -> Array:
@@ -157,7 +168,7 @@ def clips(scaled: Array, format: Format) -> Array:
 
 
 @np.errstate(invalid="ignore")
-def wide(x: ArrayLike) -> np.ndarray:
+def float64(x: ArrayLike) -> np.ndarray:
     """`x` in float64, where no square of a float32 overflows or is flushed."""
     return np.asarray(x, np.float64)
 
@@ -167,8 +178,8 @@ def rounding_error(x: np.ndarray, decoded: np.ndarray, clipped: np.ndarray) -> Q
     """The sums over float64 values and what they decode to, other than their storage."""
     return QuantizationError(
         values=float(x.size),
-        signal=_energy(x),
-        noise=_energy(decoded - x),
+        signal=energy(x),
+        noise=energy(decoded - x),
         clipped_values=float(np.count_nonzero(clipped)),
         flushed_values=float(np.count_nonzero((decoded == 0) & (x != 0))),
     )
@@ -177,8 +188,8 @@ def rounding_error(x: np.ndarray, decoded: np.ndarray, clipped: np.ndarray) -> Q
 @np.errstate(invalid="ignore")
 def product_error(exact: np.ndarray, approximate: np.ndarray) -> QuantizationError:
     """The sums over a float64 product, and the same with both sides quantised."""
-    noise = _energy(approximate - exact)
-    return QuantizationError(product_signal=_energy(exact), product_noise=noise)
+    noise = energy(approximate - exact)
+    return QuantizationError(product_signal=energy(exact), product_noise=noise)
 
 
 @np.errstate(invalid="ignore")
@@ -188,7 +199,8 @@ def dots(x: np.ndarray, w: np.ndarray) -> np.ndarray:
     return np.hstack([x @ w[i : i + step].T for i in range(0, max(len(w), 1), step)])
 
 
-def _energy(x: np.ndarray) -> float:
+def energy(x: np.ndarray) -> float:
+    """The sum of squares."""
     return float(np.einsum("i,i", x.ravel(), x.ravel()))  # BLAS would wake its threads for this.
 
 
@@ -203,10 +215,25 @@ class FormatError:
     flushed: float = column("flushed to 0", ".2%")
 
 
-def format_errors(x: ArrayLike, quantizers: Iterable[Measured]) -> Table[FormatError]:
-    """What each quantiser does to a tensor, along its last axis."""
+def format_errors(x: ArrayLike, quantizers: Iterable[AnyQuantizer]) -> Table[FormatError]:
+    """What each quantiser does to a tensor, along its last axis.
+
+    Returns:
+        A row for each, with its `bits_per_value`, its `sqnr_db` and the shares `clipped` and
+        `flushed`.
+
+    Raises:
+        TypeError, ValueError: If `quantize` would raise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import analysis
+        >>> [row] = analysis.format_errors(np.float32([7, 0.1, 2, 3]), ["mxfp4"])
+        >>> row.clipped, row.flushed
+        (0.25, 0.25)
+    """
     chosen, (key, _) = map(_checked, quantizers), jax.random.split(jax.random.key(0))
-    errors = ((str(q), _value_error(checked_floats(x), q, -1, key)[0]) for q in chosen)
+    errors = ((str(q), _value_error(checked_floats(x), q, key)[0]) for q in chosen)
     return Table(
         FormatError(n, known(e.bits_per_value), e.sqnr_db, known(e.clipped), e.flushed)
         for n, e in errors
@@ -234,7 +261,23 @@ class RoundingNoise:
 
 
 def rounding_noise(x: ArrayLike, rounded: Mapping[str, ArrayLike]) -> Table[RoundingNoise]:
-    """Compares named roundings of `x`, whose last axis must have an even length."""
+    """Compares named roundings of `x`.
+
+    Returns:
+        A row for each, with its `shrinkage`, the `correlation` of neighbours' errors, and the error
+        of a row's sum with `mixed_signs` and with the `same_sign`.
+
+    Raises:
+        ValueError: If the last axis has an odd length, or there are fewer than four values.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import analysis
+        >>> x = np.float32([[1.5, -1.25], [2.5, 2.75]])
+        >>> [row] = analysis.rounding_noise(x, {"cut": np.trunc(x)})
+        >>> round(row.shrinkage, 2)
+        0.25
+    """
     exact = np.asarray(x, float)
     if exact.ndim == 0 or exact.shape[-1] % 2 or exact.size < 4:
         raise ValueError(f"x needs rows of whole pairs, and two pairs or more; got {exact.shape}.")

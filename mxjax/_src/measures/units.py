@@ -65,7 +65,23 @@ class HardwareError:
 def hardware_errors(
     x: ArrayLike, w: ArrayLike, quantizer: QuantizerLike, models: Sequence[Device | str]
 ) -> Table[HardwareError]:
-    """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised."""
+    """Compares each model with ideal arithmetic on `x @ w`, with both matrices quantised.
+
+    Returns:
+        A row for each, with the share of outputs `differing`, and their errors in ULPs and beside
+        those of quantising.
+
+    Raises:
+        TypeError, ValueError: If `quantize` or `scaled_matmul` would raise, as for a device that
+            does not multiply this format.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import analysis
+        >>> x, w = np.float32([[16, -1.625]]), np.float32([[8], [0.3125]])
+        >>> analysis.hardware_errors(x, w, "mxfp8", ["gfx950"])[0].median_ulps
+        1024.0
+    """
     a, b = quantize(x, quantizer), quantize(w, quantizer, axis=-2)
     few = a.size * b.shape[-1] <= FEW_PRODUCTS
     product = _unoptimised_matmul if few else scaled_matmul
@@ -121,12 +137,19 @@ def dot_stages(
 ) -> Table[Stage]:
     """Follows `scaled_matmul` of one row and one column through the unit, up to any tensor scale.
 
-    Terms that are zero are left out. The last row's `kept` is the result.
+    Returns:
+        A row for each term but zeros, `exact` and as it is `kept`. The last one holds the result.
+
+    Raises:
+        ValueError: Unless the operands are one row and one column of up to 256 finite values, which
+            the device multiplies.
 
     Examples:
-        >>> a = quantize(jnp.array([[16.0, -1.625]]), "mxfp8")
-        >>> b = quantize(jnp.array([[8.0], [0.3125]]), "mxfp8", axis=0)
-        >>> [(s.exact, s.kept) for s in dot_stages(a, b, hardware="gfx950")][1]
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import analysis
+        >>> a = mx.quantize(np.float32([[16, -1.625]]), "mxfp8")
+        >>> b = mx.quantize(np.float32([[8], [0.3125]]), "mxfp8", axis=0)
+        >>> [(s.exact, s.kept) for s in analysis.dot_stages(a, b, hardware="gfx950")][1]
         (-0.5078125, -0.5)
     """
     left, right, c = checked_operands(a, b, c)

@@ -32,7 +32,7 @@ class Pair(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Unit(NamedTuple):
+class Bundle(NamedTuple):
     """Leaves that are all weights or all inputs, as the bits of an integer."""
 
     bits: int
@@ -43,7 +43,7 @@ class Unit(NamedTuple):
         return bool(self.leaves[0].path)
 
 
-def units_of(leaves: Sequence[Leaf], origins: Sequence[str], *, split: bool) -> list[Unit]:
+def bundles_of(leaves: Sequence[Leaf], origins: Sequence[str], *, split: bool) -> list[Bundle]:
     """One for each argument or structure. If `split`, a lone one is taken apart."""
     wanted = [i for i, leaf in enumerate(leaves) if leaf.origin in origins and not leaf.minor]
     groups = collections.defaultdict[tuple[str, ...], list[int]](list)
@@ -54,7 +54,7 @@ def units_of(leaves: Sequence[Leaf], origins: Sequence[str], *, split: bool) -> 
         if len(groups) > 1:
             break
     return [
-        Unit(
+        Bundle(
             union(1 << i for i in group),
             [leaves[i]._replace(path=leaves[i].path[depth:]) for i in group],
         )
@@ -62,9 +62,9 @@ def units_of(leaves: Sequence[Leaf], origins: Sequence[str], *, split: bool) -> 
     ]
 
 
-def infer_weights(pairs: list[Pair], units: list[Unit], attention: bool) -> int:
+def infer_weights(pairs: list[Pair], bundles: list[Bundle], attention: bool) -> int:
     """The leaves that are weights: by the flow, then by the structure, and last by the order."""
-    inference = _Inference(pairs, units, attention)
+    inference = _Inference(pairs, bundles, attention)
     inference.follow_the_flow()
     for pair in pairs:
         inference.settle(pair)
@@ -80,16 +80,24 @@ class _Inference:
         votes: What the flow shows to be weights, and whether the user wrote it second.
     """
 
-    def __init__(self, pairs: list[Pair], units: list[Unit], attention: bool) -> None:
-        self.pairs, self.units, self.attending = pairs, units, _keys_and_values(pairs, attention)
-        self.weights = union(unit.bits for unit in units if unit.leaves[0].origin == "model")
-        self.data = union(unit.bits for unit in units if _is_data(unit, pairs)) & ~self.weights
-        self.containers = union(unit.bits for unit in units if unit.container) & ~self.data
+    def __init__(self, pairs: list[Pair], bundles: list[Bundle], attention: bool) -> None:
+        self.pairs, self.bundles, self.attending = (
+            pairs,
+            bundles,
+            _keys_and_values(pairs, attention),
+        )
+        self.weights = union(
+            bundle.bits for bundle in bundles if bundle.leaves[0].origin == "model"
+        )
+        self.data = (
+            union(bundle.bits for bundle in bundles if _is_data(bundle, pairs)) & ~self.weights
+        )
+        self.containers = union(bundle.bits for bundle in bundles if bundle.container) & ~self.data
         self.inputs, self.guessed, self.second = self.data, 0, True
         self.votes: list[tuple[int, bool]] = []
 
     def whole(self, source: Source) -> int:
-        return union(unit.bits for unit in self.units if unit.bits & source.leaves)
+        return union(bundle.bits for bundle in self.bundles if bundle.bits & source.leaves)
 
     def is_active(self, source: Source) -> bool:
         """Whether it is surely activations."""
@@ -155,17 +163,17 @@ def _follows_a_matmul(pair: Pair) -> bool:
     return any(source.matmuls for source in pair.sources)
 
 
-def _is_data(unit: Unit, pairs: list[Pair]) -> bool:
+def _is_data(bundle: Bundle, pairs: list[Pair]) -> bool:
     """Whether it holds no floats, or is a plain batch: one with labels, or with targets."""
-    if not any(leaf.floats for leaf in unit.leaves):
+    if not any(leaf.floats for leaf in bundle.leaves):
         return True
-    if not unit.container or not unit.leaves[0].plain:
+    if not bundle.container or not bundle.leaves[0].plain:
         return False
     direct = union(s.leaves for pair in pairs for s in pair.sources if not s.matmuls)
     results = {pair.shape for pair in pairs if math.prod(pair.shape) > max(pair.shape, default=1)}
-    bits = (1 << i for i in range(unit.bits.bit_length()) if unit.bits >> i & 1)
-    aside = [leaf for leaf, bit in zip(unit.leaves, bits, strict=True) if not bit & direct]
-    multiplied = len(unit.leaves) - len(aside)
+    bits = (1 << i for i in range(bundle.bits.bit_length()) if bundle.bits >> i & 1)
+    aside = [leaf for leaf, bit in zip(bundle.leaves, bits, strict=True) if not bit & direct]
+    multiplied = len(bundle.leaves) - len(aside)
     return multiplied == 1 and any(not leaf.floats or leaf.shape in results for leaf in aside)
 
 

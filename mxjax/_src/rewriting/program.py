@@ -74,13 +74,13 @@ class Program:
 
     def run(self, recipes: Mapping[str, Recipe], turn: Turn) -> Any:
         """The function's result, with these recipes for the sites of these names."""
-        plan = {
+        jobs = {
             s.step.place.position: Job(recipe, *(getattr(s, name) for name in Job._fields[1:]))
             for s in self.sites
             if s.role and (recipe := recipes.get(s.name, Recipe())) != Recipe()
         }
         arrays = (x if _is_stored(x) else jnp.asarray(x) for x in self._arrays.values())
-        results = (jnp.asarray(floats(x)) for x in run(self._jaxpr, plan, turn, *arrays))
+        results = (jnp.asarray(floats(x)) for x in run(self._jaxpr, jobs, turn, *arrays))
         return self._tree.unflatten(
             self._static[i] if i in self._static else next(results)
             for i in range(self._tree.num_leaves)

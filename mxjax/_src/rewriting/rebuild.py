@@ -1,4 +1,4 @@
-"""Runs a jaxpr anew, with quantised matmuls in the places that a plan gives."""
+"""Runs a jaxpr anew, with quantised matmuls in the places that have jobs."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from mxjax._src.rewriting.graph import (
 from mxjax._src.rewriting.products import Job, Stored, floats, multiply
 from mxjax._src.training.observer import Watch
 
-Plan = dict[Position, Job]
+Jobs = dict[Position, Job]
 Body = Callable[..., list[Any]]  # Takes a `Turn`, and then a jaxpr's arguments.
 
 
@@ -46,14 +46,14 @@ class Turn(NamedTuple):
         return self if self.key is None else self._replace(key=jax.random.fold_in(self.key, index))
 
 
-def run(closed: Any, plan: Plan, turn: Turn, *args: Any) -> list[Any]:
+def run(closed: Any, jobs: Jobs, turn: Turn, *args: Any) -> list[Any]:
     """The results of a jaxpr. An argument may be `Stored`."""
     jaxpr, consts = opened(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     last_use = {id(var): i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.invars}
     masks = {
         position[0]: jaxpr.eqns[job.mask[0]].invars[job.mask[1]]
-        for position, job in plan.items()
+        for position, job in jobs.items()
         if job.mask and len(position) == 1
     }
     last_use |= {id(var): len(jaxpr.eqns) for var in [*jaxpr.outvars, *masks.values()]}
@@ -63,7 +63,7 @@ def run(closed: Any, plan: Plan, turn: Turn, *args: Any) -> list[Any]:
         return var.val if isinstance(var, core.Literal) else values[var]
 
     for i, eqn in enumerate(jaxpr.eqns):
-        operands, inner = list(map(read, eqn.invars)), _within(plan, i)
+        operands, inner = list(map(read, eqn.invars)), _within(jobs, i)
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with context, eqn.ctx.manager:
@@ -83,8 +83,8 @@ def run(closed: Any, plan: Plan, turn: Turn, *args: Any) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def _within(plan: Plan, index: int) -> Plan:
-    return {position[1:]: job for position, job in plan.items() if position[0] == index}
+def _within(jobs: Jobs, index: int) -> Jobs:
+    return {position[1:]: job for position, job in jobs.items() if position[0] == index}
 
 
 def _bind(eqn: Any, *args: Any) -> list[Any]:
@@ -94,32 +94,32 @@ def _bind(eqn: Any, *args: Any) -> list[Any]:
     return result if eqn.primitive.multiple_results else [result]
 
 
-def _rebuilt(eqn: Any, plan: Plan, turn: Turn, args: list[Any]) -> list[Any]:
-    runs = [functools.partial(run, body, _within(plan, j)) for j, body in enumerate(bodies(eqn))]
+def _rebuilt(eqn: Any, jobs: Jobs, turn: Turn, args: list[Any]) -> list[Any]:
+    runs = [functools.partial(run, body, _within(jobs, j)) for j, body in enumerate(bodies(eqn))]
     return _REBUILD[name_of(eqn)](eqn, runs, turn, args)
 
 
-def _control(eqn: Any, plan: Plan, turn: Turn, args: list[Any]) -> list[Any]:
+def _control(eqn: Any, jobs: Jobs, turn: Turn, args: list[Any]) -> list[Any]:
     """JAX knows an eager loop by its body, which each trace makes anew. This knows its content."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((turn, args))):
-        return _rebuilt(eqn, plan, turn, args)
+        return _rebuilt(eqn, jobs, turn, args)
     constants: list[Any] = []
-    content = _content(eqn, {}, constants), tuple(plan.items())
+    content = _content(eqn, {}, constants), tuple(jobs.items())
     if any(isinstance(x, jax.core.Tracer) for x in constants):
-        return _rebuilt(eqn, plan, turn, args)
-    return _compiled(_Known(content, eqn, plan))(turn, args)
+        return _rebuilt(eqn, jobs, turn, args)
+    return _compiled(_Known(content, eqn, jobs))(turn, args)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Known:
     content: Hashable
     eqn: Any = dataclasses.field(compare=False)
-    plan: Plan = dataclasses.field(compare=False)
+    jobs: Jobs = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=64)
 def _compiled(known: _Known) -> Callable[..., list[Any]]:
-    return jax.jit(functools.partial(_rebuilt, known.eqn, known.plan))
+    return jax.jit(functools.partial(_rebuilt, known.eqn, known.jobs))
 
 
 def _content(eqn: Any, numbers: dict[Any, int], constants: list[Any]) -> Hashable:

@@ -24,7 +24,8 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [
-            {"layer": path, "operands": self.operands.get(path), "skipped": self.skipped.get(path)}
+            {"layer": path or "(model)"}
+            | {"operands": self.operands.get(path), "skipped": self.skipped.get(path)}
             | {name: getattr(self.converted.get(path), name, None) for name in _MATMULS}
             for path in self.operands | self.converted | self.skipped
         ]

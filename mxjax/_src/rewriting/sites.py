@@ -21,7 +21,7 @@ from mxjax._src.rewriting.graph import (
     scopes_of,
     triviality,
 )
-from mxjax._src.rewriting.inference import Pair, infer_weights, units_of
+from mxjax._src.rewriting.inference import Pair, bundles_of, infer_weights
 from mxjax._src.rewriting.leaves import Leaf
 
 Role = Literal["linear", "scores", "mix"]
@@ -70,12 +70,12 @@ def find_sites(
     pairs = [] if named is not None else _pairs(graph, flow, seeds)
 
     def reading(origins: Sequence[str], split: bool = False) -> "_Reading":
-        units = units_of(leaves, origins, split=split)
-        weights = infer_weights(pairs, units, attention) if named is None else 0
+        bundles = bundles_of(leaves, origins, split=split)
+        weights = infer_weights(pairs, bundles, attention) if named is None else 0
         for i, leaf in enumerate(leaves):
             stated = leaf.origin == "argument" and leaf.root in (named or ())
             weights |= (stated or leaf.origin == "model") << i
-        inputs = union(unit.bits for unit in units) & ~weights
+        inputs = union(bundle.bits for bundle in bundles) & ~weights
         return _Reading(graph, flow, leaves, weights, inputs)
 
     # Closed-over arrays are constants, unless the function would then have no layer.

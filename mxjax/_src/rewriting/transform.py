@@ -55,9 +55,8 @@ def transform(
             excluded lies in something that cannot be rebuilt.
 
     Examples:
-        >>> import jax.numpy as jnp
-        >>> from mxjax import recipes
-        >>> quantised = transform(lambda x, w: x @ w + 1, recipes.ocp("mxfp4"))
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> quantised = mx.transform(lambda x, w: x @ w + 1, mx.recipes.ocp("mxfp4"))
         >>> print(quantised(jnp.full(32, 2.4), jnp.ones(32)))
         65.0
     """

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePath
 
 from mxjax._src.sources.errors import SourceError, exists, read_json, reading
-from mxjax._src.sources.tensors import PICKLES, Source, open_file
+from mxjax._src.sources.tensors import PICKLES, Opened, open_file
 
 INDEX = "model.safetensors.index.json"
 _STEMS = ("model", "consolidated", "diffusion_pytorch_model")
@@ -49,7 +49,12 @@ def is_weights(relative: PurePath) -> bool:
     return any(fnmatch.fnmatchcase(relative.as_posix(), pattern) for pattern in WEIGHTS)
 
 
-def open_tensors(path: Path) -> Source:
+def folder_of(path: Path) -> Path:
+    """Where the files that go with a source's weights are."""
+    return path if path.is_dir() else path.parent
+
+
+def open_tensors(path: Path) -> Opened:
     """Opens a `.npy`, `.npz` or `.safetensors` file, or a folder of the last."""
     with reading(path):
         return _open_folder(path) if path.is_dir() else open_file(path)
@@ -83,14 +88,14 @@ def weight_files(folder: Path) -> list[Path]:
     return listed or next(filter(None, (matching(folder, p) for p in CANDIDATES)), [])
 
 
-def _open_folder(folder: Path) -> Source:
+def _open_folder(folder: Path) -> Opened:
     listed, shards = read_index(folder), weight_files(folder)
     if not shards:
         raise SourceError(
             f"{str(folder)!r} has no .safetensors files. Pickled weights, such as .bin and .pt, "
             "are never loaded: convert them to safetensors."
         )
-    whole = Source([], {}, [])
+    whole = Opened([], {}, [])
     for shard in shards:
         # Without an index, the names still say how many shards there were.
         numbered = re.search(r"-of-(\d+)\.safetensors$", shard.name)

@@ -9,20 +9,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mxjax._src.files import PathLike
 from mxjax._src.sources.errors import SourceError, exists, read_json
 from mxjax._src.sources.folders import CANDIDATES, INDEX, WEIGHTS, matching, read_index
 from mxjax._src.sources.tensors import OPENERS, PICKLES
 
 
 def locate(
-    source: str,
+    source: PathLike,
     *,
     revision: str | None = None,
     weights: bool = True,
     side_files: bool = False,
     names: Sequence[str] = (),
 ) -> Path:
-    """A file or folder; for a model on the Hub, its folder in the cache, with any files `names`."""
+    """A file or folder; for a model on the Hub, its folder in the cache, with its configuration.
+
+    Args:
+        source: A path, or `owner/name`.
+        revision: A branch, tag or commit on the Hub.
+        weights: Whether to download one copy of the weights.
+        side_files: Whether to download every file that is not a copy of the weights. If the Hub
+            cannot supply some, a warning names them, and the folder holds what is cached.
+        names: More files to download.
+    """
+    source = os.fspath(source)
     if revision is not None and not (isinstance(revision, str) and revision):
         raise SourceError(f"revision must name a branch, a tag or a commit; got {revision!r}.")
     path = Path(os.path.expanduser(source))  # Unlike Path's, it leaves an unknown user as it is.
@@ -67,15 +78,23 @@ def _download(
             _snapshot(name, revision, ignore_patterns=[*WEIGHTS, *shards])
         except SourceError as error:
             message = f"Only the cached files beside the weights are at hand. {error}"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=3)
     return folder
 
 
 def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
-    import huggingface_hub  # Slow to import, and seldom needed.
+    import huggingface_hub.utils  # Slow to import, and seldom needed.
+
+    class Bar(huggingface_hub.utils.tqdm):
+        """It shows only on a terminal, and not for files that the cache supplies at once."""
+
+        def __init__(self, *args: Any, **given: Any) -> None:
+            super().__init__(*args, **given | {"disable": given.get("disable") or None, "delay": 2})
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, **options))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, tqdm_class=Bar, **options)
+        )
     except Exception as error:  # The Hub's errors and its HTTP client's share no narrower base.
         at = f" at revision {revision!r}" if revision else ""
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)

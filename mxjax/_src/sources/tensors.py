@@ -38,7 +38,7 @@ _ALIGNMENT = 64  # JAX takes over such a buffer on the CPU, and copies any other
 _GREATEST_COMPRESSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
-class Stored(NamedTuple):
+class Entry(NamedTuple):
     """A tensor that has not been read. Its type has a name only in a safetensors file."""
 
     read: Callable[[], np.ndarray]
@@ -47,15 +47,15 @@ class Stored(NamedTuple):
     floating: bool = False
 
 
-class Source(NamedTuple):
+class Opened(NamedTuple):
     """The files that were opened, their tensors, and the metadata of each safetensors file."""
 
     files: list[Path]
-    tensors: dict[str, Stored]
+    tensors: dict[str, Entry]
     metadata: list[Mapping[str, str]]
 
 
-def open_file(path: Path) -> Source:
+def open_file(path: Path) -> Opened:
     """Reads a file's headers."""
     suffix = path.suffix.lower()
     if suffix in PICKLES:
@@ -82,7 +82,7 @@ def _untyped(path: Path, name: str, code: str) -> SourceError:
     )
 
 
-def _open_safetensors(file: PinnedFile) -> Source:
+def _open_safetensors(file: PinnedFile) -> Opened:
     with safetensors.safe_open(file.path, "numpy", backend="pread") as header:
         slices = {name: header.get_slice(name) for name in header.offset_keys()}
         kinds = {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
@@ -104,26 +104,24 @@ def _open_safetensors(file: PinnedFile) -> Source:
         return raw.view(_TYPES[dtype]).reshape(shape)
 
     tensors = {
-        name: Stored(
-            functools.partial(read, name, start, size), *kinds[name], "F" in kinds[name][0]
-        )
+        name: Entry(functools.partial(read, name, start, size), *kinds[name], "F" in kinds[name][0])
         for name, start, size in zip(kinds, starts, sizes, strict=False)
     }
-    return Source([file.path], tensors, [metadata])
+    return Opened([file.path], tensors, [metadata])
 
 
 def _width(dtype: str) -> int:
     return 8 if dtype == "BOOL" else int(re.findall(r"\d+", dtype)[0])
 
 
-def _open_numpy(file: PinnedFile) -> Source:
+def _open_numpy(file: PinnedFile) -> Opened:
     """As for `np.load`, the first bytes tell one array from an archive, and the suffix does not."""
     start, name = file.read(2), file.path.stem
     if start.startswith(b"\x80"):
         raise _pickled(file.path)
     if start != b"PK":
         array = _array(file.path, name, file.reopened, file.size)
-        return Source([file.path], {name: array}, [])
+        return Opened([file.path], {name: array}, [])
     archive = zipfile.ZipFile(file)
     tensors = {}
     for member in archive.infolist():
@@ -136,10 +134,10 @@ def _open_numpy(file: PinnedFile) -> Source:
             raise ValueError(f"{name!r} claims {member.file_size:,} bytes")
         stream = functools.partial(archive.open, member)
         if name == member.filename:  # Such as a note: NumPy gives its bytes.
-            tensors[name] = Stored(functools.partial(_bytes, stream))
+            tensors[name] = Entry(functools.partial(_bytes, stream))
         else:
             tensors[name] = _array(file.path, name, stream, member.file_size)
-    return Source([file.path], tensors, [])
+    return Opened([file.path], tensors, [])
 
 
 def _bytes(stream: Callable[[], Any]) -> np.ndarray:
@@ -147,7 +145,7 @@ def _bytes(stream: Callable[[], Any]) -> np.ndarray:
         return np.asarray(data.read())
 
 
-def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Stored:
+def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Entry:
     """An array in NumPy's format, which takes `size` bytes of each new `stream()`."""
     with stream() as data:
         header = (
@@ -173,7 +171,7 @@ def _array(path: Path, name: str, stream: Callable[[], Any], size: int) -> Store
             x = npy.read_array(data, allow_pickle=False)
         return x if dtype.isnative or dtype.names else x.byteswap(True).view(dtype.newbyteorder())
 
-    return Stored(read, shape=shape, floating=dtype.kind == "f")
+    return Entry(read, shape=shape, floating=dtype.kind == "f")
 
 
 OPENERS = {".npy": _open_numpy, ".npz": _open_numpy, ".safetensors": _open_safetensors}

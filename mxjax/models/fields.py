@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Fields:
     """Each method gives one value, or raises a `ValueError` that names its key."""
 
     values: Mapping[str, Any]
