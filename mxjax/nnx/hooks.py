@@ -143,11 +143,26 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
 
 
 class InputScale(nnx.Variable[Array]):
-    """The static tensor scale of a layer's activations. It is not a `Param`."""
+    """The static tensor scale of a layer's activations. It is not a `Param`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> state = nnx.State({"w": nnx.Param(jnp.ones(2)), "s": mxnn.InputScale(jnp.ones(()))})
+        >>> list(nnx.filter_state(state, mxnn.InputScale))
+        ['s']
+    """
 
 
 class PerLayer(nnx.Variable[Array]):
-    """What each layer of a stack must know of its place. Scan or map over it with the layers."""
+    """What each layer of a stack must know of its place. Scan or map over it with the layers.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from mxjax import nnx as mxnn
+        >>> axes = nnx.StateAxes({(nnx.Param, nnx.RngState, mxnn.PerLayer): 0, ...: None})
+    """
 
 
 class Controls(nnx.Module):

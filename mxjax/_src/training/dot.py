@@ -16,10 +16,11 @@ from mxjax._src.matmul.ops import along
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import Blocks, align_leading
 from mxjax._src.quantize.noise import checked_key, key_words
-from mxjax._src.quantize.ops import checked_floats
+from mxjax._src.quantize.ops import FLOATS, checked_floats
 from mxjax._src.training.linear import FORWARD, Call, linear, operand, transformed
 from mxjax._src.training.observer import Watch
 from mxjax._src.training.recipe import Matmul, Recipe, checked_recipe
+from mxjax._src.xla.mappings import disposable_jit
 from mxjax._src.xla.primitive import vary_together
 from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
@@ -47,7 +48,7 @@ class Frozen:
         return dataclasses.replace(self, shape=shape)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))  # A user's function then fuses as in a call.
+@functools.partial(disposable_jit, static_argnums=(1, 2, 3))  # So a user's function fuses alike.
 def freeze(
     w: Array, contracted: Axes, batch: Axes, forward: Matmul, tensor_scale: Array | None = None
 ) -> MXArray:
@@ -87,10 +88,17 @@ def dot_general(
         key: A JAX random key, if the recipe rounds stochastically. Use a new one for each call.
         out_sharding: The result's sharding on an explicit mesh.
 
+    Returns:
+        The batch axes, then the free axes of `lhs`, then those of `rhs`.
+
+    Raises:
+        TypeError: If an operand is not floats or an `MXArray`, or the shapes do not fit.
+        ValueError: If the recipe lacks its key, or cannot take an `MXArray` as it is blocked.
+
     Examples:
-        >>> from mxjax import recipes
+        >>> import jax.numpy as jnp, mxjax as mx
         >>> x, w = jnp.full((1, 32), 2.4), jnp.ones((32, 2))
-        >>> print(dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipes.ocp("mxfp4")))
+        >>> print(mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=mx.recipes.ocp("mxfp4")))
         [[64. 64.]]
     """
     dot = layer_dot(recipe, key)
@@ -155,11 +163,13 @@ def contract(
     """A `dot_general` from a `product` of matrices `[..., M, K]` and `[..., K, N]`."""
     x, w, call = checked_call(lhs, rhs, recipe, key, watch)
     contracted, batch = (tuple(map(tuple, pair)) for pair in dimension_numbers)
-    y = _contract(x, w, call, product, contracted, batch, recipe)
-    return y.astype(result_type(x, w) if dtype is None else dtype)
+    dtype = result_type(x, w) if dtype is None else dtype
+    if jnp.dtype(dtype) in FLOATS:
+        call = dataclasses.replace(call, dtype=jnp.dtype(dtype))
+    return _contract(x, w, call, product, contracted, batch, recipe).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+@functools.partial(disposable_jit, static_argnums=(3, 4, 5, 6), inline=True)
 def _contract(
     x: Any, w: Any, call: Call, product: Any, contracted: Any, batch: Any, recipe: Recipe
 ) -> Array:

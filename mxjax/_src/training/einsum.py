@@ -30,10 +30,17 @@ def einsum(
     too, applied from left to right. Several contracted axes are flattened in the weights' order.
     The other arguments are those of `dot_general`.
 
+    Returns:
+        The array that the subscripts name.
+
+    Raises:
+        TypeError: As `dot_general` does.
+        ValueError: Likewise; or if there is only one operand, or one does not fit its subscripts.
+
     Examples:
-        >>> from mxjax import recipes
+        >>> import jax.numpy as jnp, mxjax as mx
         >>> x, w = jnp.full((1, 1, 32), 2.4), jnp.ones((32, 2))
-        >>> print(einsum("btd,df->btf", x, w, recipe=recipes.ocp("mxfp4")))
+        >>> print(mx.einsum("btd,df->btf", x, w, recipe=mx.recipes.ocp("mxfp4")))
         [[[64. 64.]]]
     """
     steps = itertools.count()

@@ -32,8 +32,12 @@ class Hadamard:
         size: The length of a run: a power of two.
         signs: `None` for none, `"random"` for new ones from each key, or `size` values of 1 or -1.
 
+    Raises:
+        ValueError: If the size or the signs are none of these.
+
     Examples:
-        >>> print(Hadamard(4)(jnp.array([0.0, 8.0, 0.0, 0.0])))
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> print(mx.Hadamard(4)(jnp.array([0.0, 8.0, 0.0, 0.0])))
         [ 4. -4.  4. -4.]
     """
 
@@ -58,12 +62,22 @@ class Hadamard:
         return self.signs == "random"
 
     def __call__(self, x: ArrayLike, axis: int = -1, *, key: Array | None = None) -> Array:
-        """The transform along `axis` in float32, after zeros have filled the last run."""
+        """Returns the transform along `axis` in float32, after zeros have filled the last run.
+
+        Raises:
+            TypeError: If `x` is not floats.
+            ValueError: If there is no such axis, or `key` is missing or has no use.
+        """
         runs, signs, axis = self._runs(x, axis, key)
         return _join(_sylvester_p(_flip(runs, signs), axis=axis)[0], axis)
 
     def inverse(self, x: ArrayLike, axis: int = -1, *, key: Array | None = None) -> Array:
-        """Undoes the transform that had the same key. Any padding stays."""
+        """Returns what the transform that had the same key was given. Any padding stays.
+
+        Raises:
+            TypeError: As the transform does.
+            ValueError: Likewise.
+        """
         runs, signs, axis = self._runs(x, axis, key)
         return _join(_flip(_sylvester_p(runs, axis=axis)[0], signs), axis)
 

@@ -41,16 +41,24 @@ DGRAD = Role("dgrad", (-1, -1), 3)
 WGRAD = Role("wgrad", (-2, -2), 6)
 
 
-class Call(NamedTuple):
-    """What a call has besides its operands: a key's words, `groups` of rows, an observer.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What a call has besides its operands.
 
-    With a traced number of `rows`, the others are zeros.
+    Attributes:
+        key: A key's words.
+        groups: Of the rows, for experts.
+        watch: An observer.
+        rows: A traced number of rows, after which all are zeros.
+        dtype: The result's. A cast afterwards would have its gradient stored as float32.
     """
 
     key: Array | None = None
     groups: Groups | None = None
     watch: Watch | None = None
     rows: Array | None = None
+    dtype: Any = dataclasses.field(default=jnp.dtype("float32"), metadata={"static": True})
 
 
 def linear(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> Array:
@@ -138,7 +146,7 @@ def reported(config: Matmul, given: Any, used: Any, y: Array, call: Call) -> Arr
     y, seen = _observed(FORWARD, config, given, used, y, call)
     if call.watch is not None:
         call.watch.send(seen)
-    return y
+    return y.astype(call.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -198,13 +206,26 @@ def _linear_forward(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> tuple[A
     (a, saved_x), (b, saved_w) = map(functools.partial(_save, call, recipe), (x, w), used)
     # What is seen waits for the backward pass, which runs once even if this one is repeated.
     y, seen = _observed(FORWARD, config, (x, w), used, _multiply(config, [a, b], call), call)
-    return y, (saved_x, saved_w, call, seen)
+    return y.astype(call.dtype), (saved_x, saved_w, call, seen)
+
+
+def _shares_inputs(recipe: Recipe) -> bool:
+    """Whether layers that have the same input get the same bits of it for wgrad.
+
+    XLA then quantises it once, and may hold that in place of the floats, but never of packed ones.
+    """
+    parts = recipe.wgrad.lhs, recipe.wgrad.transform
+    return recipe.backward_from == "original" and not any(x and x.stochastic for x in parts)
 
 
 def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
     # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
-    (x, w, call, forward), dy = lax.optimization_barrier((residuals, dy))
-    seen = dict(forward)
+    x, *rest = residuals
+    later, (w, call, forward), dy = lax.optimization_barrier(
+        (None if _shares_inputs(recipe) else x, rest, dy)
+    )
+    x = later or x
+    dy, seen = dy.astype(jnp.float32), dict(forward)
 
     def product(role: Role, *tensors: Any) -> Array:
         config = getattr(recipe, role.name)

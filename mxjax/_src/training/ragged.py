@@ -1,5 +1,6 @@
 """`ragged_dot`: a linear layer for each group of rows, as in a mixture of experts."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -21,6 +22,7 @@ from mxjax._src.training.hadamard import Hadamard
 from mxjax._src.training.linear import Call, linear
 from mxjax._src.training.observer import Watch
 from mxjax._src.training.recipe import Recipe
+from mxjax._src.xla.mappings import disposable_jit
 from mxjax._src.xla.primitive import vary_together
 from mxjax._src.xla.sharding import product_spec, sharded, spec_of
 
@@ -60,12 +62,13 @@ def ragged_dot(
         `[M, N]`. Rows that belong to none of the groups of `rhs` are zero.
 
     Raises:
+        TypeError: If the tokens are not floats, or the sizes not integers.
         ValueError: If the shapes do not fit, or known sizes are negative or add up to over `M`.
 
     Examples:
-        >>> from mxjax import recipes
+        >>> import jax.numpy as jnp, mxjax as mx
         >>> x, w = jnp.full((3, 32), 2.4), jnp.stack([jnp.ones((32, 1)), -jnp.ones((32, 1))])
-        >>> print(ragged_dot(x, w, jnp.array([2, 1]), recipe=recipes.ocp("mxfp4")).T)
+        >>> print(mx.ragged_dot(x, w, jnp.array([2, 1]), recipe=mx.recipes.ocp("mxfp4")).T)
         [[ 64.  64. -64.]]
     """
     del precision
@@ -112,7 +115,7 @@ def _checked_sizes(sizes: Any, x: tuple[int, ...], w: tuple[int, ...], *, whole:
     return sizes.astype(jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=5, inline=True)
+@functools.partial(disposable_jit, static_argnums=5, inline=True)
 def _ragged(x: Any, w: Any, sizes: Array, offset: Array, call: Call, recipe: Recipe) -> Array:
     (rows, _), (count, _, width) = x.shape, w.shape
 
@@ -125,7 +128,7 @@ def _ragged(x: Any, w: Any, sizes: Array, offset: Array, call: Call, recipe: Rec
         x, w, groups, call = vary_together((x, as_matrices(w, (1,), (0,), -2), groups, call))
         if _needs_whole_groups(recipe):
             return _group_by_group(x, w, groups, call, recipe)
-        return linear(x, w, call._replace(groups=groups), recipe)
+        return linear(x, w, dataclasses.replace(call, groups=groups), recipe)
 
     spec = product_spec((x, w), (spec_of(x), spec_of(w)[1:]), [[1], [0]], [[], []])
     return sharded(run, spec)(x, w, sizes, offset, call)
@@ -169,7 +172,7 @@ def _group_by_group(x: Any, w: Any, groups: Groups, call: Call, recipe: Recipe) 
             key = jax.random.key_data(jax.random.fold_in(typed_key(key), index))
         rows = jax.tree.map(lambda x: own(jnp.roll(x, -start, 0)) if x.ndim else x, x)
         matrix = jax.tree.map(lambda leaf: leaf[index] if leaf.ndim else leaf, w)
-        y = linear(rows, matrix, call._replace(key=key, rows=size), recipe)
+        y = linear(rows, matrix, dataclasses.replace(call, key=key, rows=size), recipe)
         return jnp.roll(own(y), start, 0)
 
     y = jnp.zeros_like(groups.sizes, jnp.float32, (groups.rows, w.shape[-1]))

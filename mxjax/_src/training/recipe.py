@@ -38,6 +38,15 @@ class Matmul:
             not quantised must be bfloat16 or float16, and the other is decoded to its type.
         transform: A `Hadamard` for both operands, along that axis, before they are quantised. Any
             hashable object with its `__call__`, `inverse` and `stochastic` will do.
+
+    Raises:
+        TypeError: If a quantiser or the transform is none of these.
+        ValueError: If a name is not known, or the device cannot multiply these formats.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> print(mx.Matmul("mxfp8", "mxfp4", transform=mx.Hadamard(32)))
+        mxfp8_e4m3 x mxfp4, H32
     """
 
     lhs: Side
@@ -92,8 +101,13 @@ class Recipe:
             basis of the forward transform, if there is one, which is then undone on their results.
         hardware: A shorthand that sets the hardware of each matmul that quantises anything.
 
+    Raises:
+        TypeError: If one of the three is not a `Matmul`.
+        ValueError: If `backward_from` is not known, or `hardware` cannot run the matmuls.
+
     Examples:
-        >>> recipe = Recipe(forward=Matmul("mxfp8", "mxfp4"), dgrad=Matmul("mxfp8_e5m2", "mxfp4"))
+        >>> import mxjax as mx
+        >>> recipe = mx.Recipe(mx.Matmul("mxfp8", "mxfp4"), dgrad=mx.Matmul("mxfp8_e5m2", "mxfp4"))
         >>> recipe.forward.rhs, recipe.wgrad.lhs
         (Quantizer('mxfp4'), None)
     """
@@ -124,7 +138,7 @@ class Recipe:
         return any(matmul.stochastic for matmul in (self.forward, self.dgrad, self.wgrad))
 
     def per_token(self) -> "Recipe":
-        """This recipe with no forward scale shared between tokens, as a causal model needs.
+        """Returns this recipe with no forward scale shared between tokens, for a causal model.
 
         Only tensor scales and tiles on the activations are shared, so MX recipes stay as they are.
         """

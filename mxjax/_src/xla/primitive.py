@@ -12,6 +12,7 @@ from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from mxjax._src.xla import mappings
 from mxjax._src.xla.cuda import for_cuda
 
 # XLA keeps to 256-bit vectors by default. Only an outermost jit, as in an eager call, gets more.
@@ -80,6 +81,7 @@ class Primitive:
     def _lower_for_cpu(
         self, context: Any, *leaves: Any, tree: Any, mapped: Mapped, **params: Any
     ) -> Any:
+        mappings.BUDGET.spend()
         function = functools.partial(_apply, self.on_cpu, tree=tree, mapped=mapped, **params)
         once = self.once(**params) if callable(self.once) else self.once
         if once and _on_one_device(context.module_context):
@@ -120,7 +122,8 @@ def _on_one_device(module: mlir.ModuleContext) -> bool:
 
 
 def _apply(function: Any, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
-    with wide_types():
+    # To JAX's caches, no mesh is not the same as the empty one that a lowering sets.
+    with wide_types(), jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
         return _traced_once(leaves, function, tree, mapped, tuple(sorted(params.items())))
 
 
@@ -144,7 +147,7 @@ def _compiled(primitive: core.Primitive, **params: Any) -> Callable[..., list[Ar
         return primitive.bind(*leaves, **params)
 
     bind.__name__ = primitive.name
-    return jax.jit(bind, compiler_options=CPU_OPTIONS)
+    return mappings.disposable_jit(bind, compiler_options=CPU_OPTIONS)
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:

@@ -1,0 +1,127 @@
+"""What the compiler is given, and what it makes of that. No test here looks at time."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import mxjax as mx
+from mxjax._src.xla import fusion
+from mxjax._src.xla.primitive import Primitive
+from tests.support import MATMUL, assert_same_bits, normal, quick_if
+
+X = normal(32, 32)
+halved = Primitive("halved", lambda x: fusion.materialize(x / 2) + 1, once=True)
+
+
+def thrice(x):
+    return halved(halved(halved(x)[0])[0])[0]
+
+
+def steps(function, *args):
+    """The lines of the main computation, as compiled for a CPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = jax.jit(function).lower(*args).compile().as_text()
+    return text[text.index("\nENTRY") :]
+
+
+def lowered(function, *args, platform="cpu"):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_equal_calls_are_one_function_that_is_optimised_apart():
+    callees = re.findall(r"call (@\w+).*compilation_unit", lowered(thrice, X))
+    assert len(callees) == 3 and len(set(callees)) == 1
+    assert steps(thrice, X).count('compilation_unit="halved"') == 3
+
+
+def test_nothing_is_apart_that_may_be_partitioned_or_fused_on_a_gpu():
+    mesh = Mesh(jax.devices("cpu"), ("x",))
+    texts = (
+        lowered(thrice, jax.device_put(X, NamedSharding(mesh, P("x")))),
+        jax.export.export(jax.jit(thrice), platforms=["cpu"])(X).mlir_module(),
+        lowered(thrice, X, platform="cuda"),
+    )
+    assert not any("compilation_unit" in text for text in texts)
+    assert "inlineable" not in texts[2]
+
+
+def test_calls_apart_keep_their_values_in_loops_and_in_donated_memory():
+    def step(x, _):
+        return halved(x)[0].at[0].add(x[1]), x
+
+    expected, x = [], X[0]
+    for _ in range(3):
+        expected.append(x)
+        x = x / 2 + 1 + (np.arange(32) == 0) * x[1]
+    found = jax.jit(lambda x: jax.lax.scan(step, x, length=3), donate_argnums=0)(jnp.array(X[0]))
+    assert_same_bits(found, (x, np.stack(expected)))
+
+
+def test_a_call_is_traced_once_for_its_types_and_its_lowering():
+    traces = []
+    primitive = Primitive("counted", lambda x: traces.append(1) or -x)
+    for wrap in (lambda f: f, jax.checkpoint):
+        lowered(wrap(lambda x: primitive(primitive(x)[0])), X)
+    assert len(traces) == 1
+
+
+def test_materialize_parts_two_loops_and_copies_nothing():
+    found = re.findall(r" (fusion|copy|while)\(", steps(lambda x: fusion.materialize(2 * x) + x, X))
+    assert found == ["fusion", "fusion"]
+
+
+def test_transposed_moves_the_data():
+    assert "f32[32,8]{1,0}" in steps(lambda x: fusion.transposed(x) @ x, X[:8])
+
+
+def test_keep_shape_is_a_barrier_on_a_cpu_only():
+    texts = [lowered(fusion.keep_shape, X, platform=platform) for platform in ("cpu", "cuda")]
+    assert ["optimization_barrier" in text for text in texts] == [True, False]
+
+
+def test_largest_keeps_a_branch_under_vmap():
+    def branch(x):
+        return jax.lax.cond(fusion.largest(x > 0), jnp.sin, jnp.cos, x)
+
+    assert "cond[" in str(jax.make_jaxpr(jax.vmap(branch))(X))
+
+
+def layers(recipe, x, weights, dys):
+    def forward(x, weights):
+        key = jax.random.key(0)
+        return [mx.dot_general(x, w, MATMUL, recipe=recipe, key=key) for w in weights]
+
+    ys, pull = jax.vjp(forward, x, weights)
+    return ys, pull(dys)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", quick_if(False, "nvfp4")])
+def test_layers_with_one_input_quantise_it_once_forward_and_once_for_wgrad(name):
+    weights, dys = ([normal(32, 32, seed=3 * i + j + 1) for j in range(3)] for i in range(2))
+    recipe = getattr(mx.recipes, name)()
+    text = steps(lambda *args: layers(recipe, *args), X, weights, dys)
+    assert len(re.findall(r' call\(.*compilation_unit="mx_operand"', text)) == 2 + 3 * 4
+
+
+@pytest.mark.parametrize("name", ["tetrajet", "mxfp4_tseng"])
+def test_inputs_that_wgrad_cannot_share_wait_for_the_gradient(name):
+    recipe = getattr(mx.recipes, name)()
+    jaxpr = jax.make_jaxpr(lambda *args: layers(recipe, *args))(X[:8], [X], [X[:8]])
+    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\] )+)= optimization_barrier", flat(jaxpr))
+    assert barrier.count("[8,") >= 2
+
+
+def test_the_gradient_of_a_bfloat16_layer_is_not_stored_as_float32():
+    x = X.astype(jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(lambda *args: layers(mx.recipes.mxfp8(), *args))(x, [x], [x])
+    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\] )+)= optimization_barrier", flat(jaxpr))
+    assert "f32" not in barrier
+
+
+def flat(jaxpr):
+    return " ".join(str(jaxpr).split())
