@@ -42,6 +42,20 @@ def make(target: str, folder: PathLike, *, rows: int = ROWS, seed: int = 0) -> P
         rows: Dot products for each instruction and pair of formats: a multiple of 256 up to 65,536.
             A few leading forms, which the fit rests on, get at least 32,768.
         seed: Seeds the rows.
+
+    Returns:
+        The folder.
+
+    Raises:
+        FileExistsError: If the folder holds anything.
+        ValueError: If there is no such target, or `rows` or `seed` is out of range.
+
+    Examples:
+        >>> import tempfile
+        >>> from mxjax import probe
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     print(sorted(path.name for path in probe.make("hopper_f16", folder).iterdir()))
+        ['inputs.zip', 'run.py']
     """
     check_choice("target", target := target.lower(), TARGETS)
     if rows not in range(256, MOST_ROWS + 1, 256) or seed < 0:

@@ -54,8 +54,24 @@ def identify(
         k: The depth of `fn`, up to 256.
         seed: Seeds the rows.
 
+    Returns:
+        The model.
+
     Raises:
         Unexplained: If no model matches. The message shows the smallest rows that disagree.
+        TypeError: If `fn` returns anything but one float32 for each row.
+        ValueError: If no unit takes these formats, or `k` is not whole blocks of them.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> from mxjax import probe
+        >>> def black_box(a, b, c):
+        ...     e4m3 = mx.Format("e4m3", block=None)
+        ...     x = mx.MXArray.from_codes(a[:, None, :], None, e4m3)
+        ...     w = mx.MXArray.from_codes(b[:, :, None], None, e4m3, axis=-2)
+        ...     return mx.scaled_matmul(x, w, c[:, None, None], hardware="ada").ravel()
+        >>> probe.identify(black_box, a_format="e4m3", b_format="e4m3", k=16).sum_bits
+        13
     """
     form, rng = _checked_form(a_format, b_format, k), np.random.default_rng(seed)
 
@@ -113,7 +129,19 @@ def _checked_form(a_format: Format | str, b_format: Format | str, k: int) -> For
 
 
 def check(path: PathLike, hardware: Model | str | None = None) -> Report:
-    """Compares every row of a capture with a model: by default, the built-in one of its target."""
+    """Compares every row of a capture with a model: by default, the built-in one of its target.
+
+    Returns:
+        The report, which prints in full.
+
+    Raises:
+        ValueError: If the file is no capture, or the model multiplies nothing in it.
+
+    Examples:
+        >>> from mxjax import probe
+        >>> probe.check("probes/capture.zip", "hopper").matches  # doctest: +SKIP
+        True
+    """
     recorded = capture.read(path)
     model = as_model(hardware or recorded.target, "check")
     if model.result_format != (own := MODELS[recorded.target].result_format):
@@ -151,6 +179,16 @@ def fit(path: PathLike, instructions: str = "*") -> Report:
     Args:
         path: The capture.
         instructions: A glob, to fit only some instructions if they differ from each other.
+
+    Returns:
+        The report, which prints in full.
+
+    Raises:
+        ValueError: If the file is no capture, or has no dot products of those instructions.
+
+    Examples:
+        >>> from mxjax import hardware, probe
+        >>> hardware.save(probe.fit("probes/capture.zip").model, "card.json")  # doctest: +SKIP
     """
     recorded = capture.read(path)
     if not recorded.dots:

@@ -9,11 +9,11 @@ import numpy as np
 
 from mxjax._src.formats import packing
 from mxjax._src.formats.scales import storage
+from mxjax._src.quantize.tiling import Tiling
 from mxjax._src.units.dither import AMD_ELEMENTS
 from mxjax._src.units.model import Input, ResultFormat
 from mxjax.isa.layout import Layout
 from mxjax.isa.matrix import MatrixInstruction
-from mxjax.isa.tiling import Tiling
 from mxjax.probe.rows import Form, Rows
 
 Buffers = dict[str, np.ndarray]
