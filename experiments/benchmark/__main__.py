@@ -12,7 +12,7 @@ import typer
 import mxjax as mx
 from experiments.benchmark import cards, survey, watching, waves
 from experiments.benchmark.contestants import Case
-from experiments.benchmark.timing import Arena, Timing, label, rate
+from experiments.benchmark.timing import PLAIN, Arena, Timing, label, rate
 from experiments.recipes import RECIPES
 from mxjax.cli.output import print_table, progress
 
@@ -87,15 +87,15 @@ def layer() -> None:
     cases = [Case("layer", format, large) for format in ("mxfp8", "mxfp4", "nvfp4")]
     cases += [Case("layer", "mxfp8", shape) for shape in [(256, 256, 256), (1000, 700, 3000)]]
     for case in progress([*cases, Case("layer without bfloat16", "mxfp8", large)], "Timing"):
-        times = Arena().race(case, "mxjax", "eager", "float32", "qwix")
-        ours = times["mxjax"]
+        times = Arena().race(case, "mxjax", "eager", *PLAIN, "qwix")
+        ours, plain = times["mxjax"], min(times[name] for name in PLAIN)
         rows.append(
             {
                 "work": case.work,
                 "format": case.format,
                 "shape": label(case.shape),
                 "jitted / eager": f"{ours.warm:.1f} / {times['eager'].warm:.1f}",
-                "time over float32's": f"{ours.warm / times['float32'].warm:.2f}",
+                "time over float32's": f"{ours.warm / plain.warm:.2f}",
                 "speed over Qwix's": f"{times['qwix'].warm / ours.warm:.2f}"
                 if "qwix" in times
                 else "",
@@ -111,14 +111,14 @@ def step() -> None:
         arena = Arena()
         for name in progress(list(RECIPES), "Timing"):
             rivals = ["qwix"] if name == "mxfp8" else []
-            times = arena.race(Case("step", name, (width,)), "float32", "mxjax", *rivals, rounds=5)
-            ours, plain = times["mxjax"], times["float32"]
+            times = arena.race(Case("step", name, (width,)), *PLAIN, "mxjax", *rivals, rounds=5)
+            ours, plain, fastest = times["mxjax"], times["float32"], min(times[n] for n in PLAIN)
             rows.append(
                 {
                     "width": width,
                     "recipe": name,
                     "ms": f"{ours.warm:.0f}",
-                    "time": f"{ours.warm / plain.warm:.2f}",
+                    "time": f"{ours.warm / fastest.warm:.2f}",
                     "compile time": f"{ours.first / plain.first:.1f} ({ours.first / 1000:.0f} s)",
                     "memory": f"{ours.peak / plain.peak:.2f}",
                     "speed over Qwix's": f"{times['qwix'].warm / ours.warm:.2f}" if rivals else "",

@@ -94,6 +94,34 @@ def float32(case: Case) -> Run:
     return _jax_run(lambda x: -x, _array(case, *case.shape))
 
 
+def laid_out(case: Case) -> Run:
+    """`float32`, with the left operand of each weight's gradient stored by rows, as ours is."""
+    import jax
+
+    from mxjax._src.xla.fusion import transposed
+
+    def backward(saved: Any, dy: Any) -> Any:
+        x, w = saved
+        return dy @ w.T, transposed(x.reshape(-1, len(w))) @ dy.reshape(-1, w.shape[1])
+
+    dense = jax.custom_vjp(lambda x, w: x @ w)
+    dense.defvjp(lambda x, w: (x @ w, (x, w)), backward)
+    return _hooked(lambda x, w, dimensions: dense(x, w), case)
+
+
+def _hooked(dot: Callable[..., Any], case: Case) -> Run:
+    """A layer, or a step whose every `Linear` multiplies with `dot`."""
+
+    def hook(model: Any) -> None:
+        from flax import nnx
+
+        for _, layer in nnx.iter_modules(model):
+            if isinstance(layer, nnx.Linear):
+                layer.dot_general = lambda *args, **_: dot(*args)
+
+    return _step(case, hook) if case.work == "step" else _layer(dot, case)
+
+
 def _matrices(case: Case) -> tuple[np.ndarray, np.ndarray]:
     return normal(*case.shape[:2]), normal(*case.shape[1:], seed=1)
 
@@ -189,16 +217,7 @@ def qwix(case: Case) -> Run | None:
             use_original_residuals=True,
             disable_gradient_clipping=True,
         )
-        dot = functools.partial(dot_general_qt.dot_general_qt, config=config)
-
-        def hook(model: Any) -> None:
-            from flax import nnx
-
-            for _, layer in nnx.iter_modules(model):
-                if isinstance(layer, nnx.Linear):
-                    layer.dot_general = lambda *args, **_: dot(*args)
-
-        return _step(case, hook) if case.work == "step" else _layer(dot, case)
+        return _hooked(functools.partial(dot_general_qt.dot_general_qt, config=config), case)
 
     def quantize(x: Any) -> Any:
         axis = case.axis % 2

@@ -16,6 +16,7 @@ from experiments.benchmark.contestants import Case, Run
 
 ROUNDS = 7
 ROUND_SECONDS = 0.04
+PLAIN = ("float32", "laid_out")
 PEERS = ("qwix", "torchao", "torchao_compiled", "mmasim", "compressed_tensors")
 
 
@@ -83,7 +84,7 @@ class Arena:
 
     def race(self, case: Case, *names: str, rounds: int = ROUNDS) -> dict[str, Timing]:
         """The best round's median for each contestant that can run the case."""
-        cases = {name: case._replace(format="") if name == "float32" else case for name in names}
+        cases = {name: case._replace(format="") if name in PLAIN else case for name in names}
         results = [{n: self._call(_round, n, cases[n]) for n in names} for _ in range(rounds)]
         return {name: min(turn[name] for turn in results) for name in names if results[0][name]}
 
