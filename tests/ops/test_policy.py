@@ -62,6 +62,12 @@ def test_tiny_blocks_keep_their_values(x, element):
     assert_same_bits(mx.dequantize(q), x)
 
 
+def test_a_prescale_keeps_subnormal_values():
+    x = np.ldexp(block(4, 2), -130)
+    quantizer = mx.Quantizer("mxfp8", prescale=0.5)
+    assert_same_bits(mx.fake_quantize(x, quantizer), x)
+
+
 @pytest.mark.parametrize("format", NAMED)
 def test_zeros(format):
     one_zero_row = normal(4, 64) * np.float32([[0], [1], [1], [1]])

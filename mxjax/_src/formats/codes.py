@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from mxjax._src.formats.element import TF32, Codebook, Element
 from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, SIGN, bits_of, from_bits, to_bits
+from mxjax._src.xla.cuda import on_cuda
 from mxjax._src.xla.tables import look_up
 
 
@@ -48,8 +49,8 @@ def attach_sign(sign: Array, code: Array, element: Element) -> Array:
         return sign | (code << TF32.ignored_bits)
     if element.twos_complement:
         return jnp.where(sign < 0, -code, code) & (1 << element.bits) - 1
-    negative = sign < 0 if element.has_negative_zero else (sign < 0) & (code > 0)
-    return jnp.where(negative, code | 1 << element.bits - 1, code)
+    bit = (sign >> (32 - element.bits)) & (1 << (element.bits - 1))
+    return code | (bit if element.has_negative_zero else jnp.where(code > 0, bit, 0))
 
 
 def widen(x: Array) -> Array:
@@ -58,27 +59,34 @@ def widen(x: Array) -> Array:
     XLA would merge a plain conversion with whatever produced `x`, and skip the rounding to 16 bits.
     """
     if x.dtype == jnp.bfloat16:
-        return lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16
+        return x.view(jnp.int16).astype(jnp.int32) * (1 << 16)  # Triton takes no shift.
     if x.dtype == jnp.float16:
         x = lax.optimization_barrier(x)
     return to_bits(x.astype(jnp.float32))
 
 
-def narrow(bits: Array, dtype: DTypeLike, *, saturate: bool = True) -> Array:
-    """A float32 pattern as `dtype`, rounded to nearest. With `saturate`, finite stays finite."""
+def narrow(bits: Array, dtype: DTypeLike, *, saturate: bool = True, one_nan: bool = False) -> Array:
+    """A float32 pattern as `dtype`, rounded to nearest.
+
+    With `saturate`, finite stays finite. `one_nan` promises that no NaN is negative.
+    """
     if dtype == jnp.float32:
         return from_bits(bits)
     magnitude = bits & MAGNITUDE
     if saturate:
         largest = bits_of(float(jnp.finfo(dtype).max))
         bits = jnp.where((magnitude > largest) & (magnitude < INF), bits & SIGN | largest, bits)
-    if dtype == jnp.bfloat16:
+    if dtype == jnp.bfloat16 and not on_cuda():
         return cut_to_bfloat16(bits + 0x7FFF + (bits >> 16 & 1))
-    stored = lax.bitcast_convert_type(from_bits(bits).astype(dtype), jnp.uint16)
-    nan = (bits >> 16 & 0x8000 | 0x7E00).astype(jnp.uint16)  # Backends differ in which they give.
-    return lax.bitcast_convert_type(jnp.where(magnitude > INF, nan, stored), dtype)
+    up, down = np.array([np.nan, -np.nan], dtype).view(np.int16)  # Backends differ in their NaNs.
+    nan = up if one_nan else jnp.where(bits < 0, down, up)
+    return jnp.where(magnitude > INF, nan, from_bits(bits).astype(dtype).view(jnp.int16)).view(
+        dtype
+    )
 
 
 def cut_to_bfloat16(bits: Array) -> Array:
-    """The upper half of a float32 pattern."""
+    """The upper half of a float32 pattern. A GPU may give any NaN for a NaN."""
+    if on_cuda():  # Triton takes no shift.
+        return from_bits(bits & -(1 << 16)).astype(jnp.bfloat16)
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)

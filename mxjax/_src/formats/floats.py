@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from mxjax._src.xla.cuda import inside, on_cuda
 from mxjax._src.xla.fusion import materialize
 
 SIGN = -(1 << 31)
@@ -18,6 +19,9 @@ MIN_NORMAL = 1 << 23
 MAX_FINITE = 0x7F7FFFFF
 INF = 0x7F800000
 NAN = 0x7FC00000
+LARGEST_QUOTIENT = (127 + 100) << 23  # 2^100, which is beyond every element.
+# Under such a tensor scale, products are normal, and a subnormal value rounds to zero.
+MODERATE = 2.0**-60, 2.0**40
 
 
 def to_bits(x: ArrayLike) -> Array:
@@ -52,6 +56,11 @@ def exponent(x: Array) -> Array:
     return (to_bits(x) >> 23 & 0xFF) - 127
 
 
+def finite(magnitudes: Array) -> Array:
+    """Magnitudes, with zeros for infinity and NaN."""
+    return jnp.where(magnitudes < INF, magnitudes, 0)
+
+
 def unsigned_min(a: Array, b: ArrayLike) -> Array:
     """The smaller of two int32 patterns, reading a carry into the sign bit as a large number."""
     return to_bits(jnp.minimum(a.view(jnp.uint32), jnp.asarray(b, jnp.int32).view(jnp.uint32)))
@@ -80,6 +89,8 @@ def scale_up(magnitude: Array, exponent: Array) -> Array:
 
 def to_float64(magnitude: Array) -> Array:
     """The value of a magnitude. No float32 is subnormal in float64."""
+    if on_cuda():
+        return from_bits(magnitude).astype(jnp.float64)
     small = magnitude.astype(jnp.float64) * 2.0**-149
     return jnp.where(magnitude < MIN_NORMAL, small, from_bits(magnitude).astype(jnp.float64))
 
@@ -92,8 +103,10 @@ def signed_float64(x: Array) -> Array:
 
 def from_float64(value: Array) -> Array:
     """The magnitude nearest to a float64 that is not negative, with gradual underflow."""
-    units = lax.bitcast_convert_type(value * 2.0**149 + 2.0**52, jnp.int64).astype(jnp.int32)
     normal = to_bits(value.astype(jnp.float32)) & MAGNITUDE
+    if on_cuda():
+        return normal
+    units = lax.bitcast_convert_type(value * 2.0**149 + 2.0**52, jnp.int64).astype(jnp.int32)
     return jnp.where(normal <= MIN_NORMAL, units, normal)
 
 
@@ -131,28 +144,67 @@ def round_to_odd(quotient: Array) -> Array:
     return truncated | (bits & (1 << 29) - 512 != 0)
 
 
-def divide(magnitude: Array, short: Array, long: Array) -> Array:
+def divide(magnitude: Array, short: Array, long: Array, *, precise: bool, moderate: bool) -> Array:
     """`magnitude / (short * long)`, on the right side of every rounding boundary of 8-bit formats.
 
-    The result is within three units in the last place, equals a number of 8 significant bits only
-    if the true quotient does, and never crosses one. So rounding it is rounding the true quotient.
+    The result equals a number of 8 significant bits only if the true quotient does, and never
+    crosses one. So rounding it to a neighbour is rounding the true quotient.
 
     Args:
         magnitude: The dividend.
         short: A float32 of at most 4 significant bits. If it is 0, so is the result.
         long: Any positive float32.
+        precise: Whether the result must also be within three units in the last place.
+        moderate: Promises that `long` is within `MODERATE`.
     """
-    divisor = normalize(to_bits(long))
-    significand = from_bits(divisor & MIN_NORMAL - 1 | bits_of(1.0))
-    scaled = scale_down(magnitude, (divisor >> 23) - 127)
-    dividend = from_bits(unsigned_min(scaled, bits_of(2.0**100)))
-    # Division in float64 is correctly rounded on every backend; in float32 it is not.
-    inverse = 1 / (short.astype(jnp.float64) * significand.astype(jnp.float64))
-    inverse = materialize(jnp.where(short > 0, inverse, 0).astype(jnp.float32))
-    quotient = to_bits(dividend * inverse)
+    if moderate and not precise:
+        dividend, significand = from_bits(magnitude), long
+    else:
+        dividend, significand = _balanced(magnitude, long, moderate)
+    if precise:  # Division in float64 is correctly rounded on every backend; in float32 it is not.
+        inverse = 1 / (short.astype(jnp.float64) * _split(long)[0].astype(jnp.float64))
+        quotient = to_bits(
+            dividend * materialize(jnp.where(short > 0, inverse, 0).astype(jnp.float32))
+        )
+    else:
+        short = inside(short, magnitude)
+        quotient = to_bits(dividend * jnp.where(short > 0, 1 / (short * significand), 0))
     # The nearest boundary, times `short`, times 12 bits of the significand, is exact in float32.
-    boundary = quotient + (1 << 15) & -(1 << 16)
+    boundary = (quotient + (1 << 15)) & -(1 << 16)
     multiple, high = from_bits(boundary) * short, from_bits(to_bits(significand) & -(1 << 12))
     remainder = dividend - multiple * high - multiple * (significand - high)
-    above = jnp.where(remainder > 0, jnp.maximum(quotient, boundary + 1), boundary)
-    return jnp.where(remainder < 0, jnp.minimum(quotient, boundary - 1), above)
+    side = jnp.clip(to_bits(remainder), -1, 1)
+    beside = boundary + side
+    return jnp.where((quotient - boundary) * side > 0, quotient, beside) if precise else beside
+
+
+def rounded_quotient(magnitude: Array, long: Array) -> Array:
+    """The float32 nearest to `magnitude / long`, if that lies from 2^-125 to 2^99. Over 0, 0."""
+    dividend, significand = map(to_bits, _balanced(magnitude, long))
+    above, below = ((x & (MIN_NORMAL - 1)) | MIN_NORMAL for x in (dividend, significand))
+    above = jnp.where(above < below, 2 * above, above)
+    # Long division, from an estimate that is a little short. Only the remainder's low bits count.
+    whole = (above.astype(jnp.float32) * (1 / from_bits(significand))).astype(jnp.int32) - 8
+    remainder = (above << 23) - whole * below + (below >> 1)
+    for step in (8, 4, 2, 1):
+        fits = remainder >= step * below
+        whole, remainder = whole + step * fits, jnp.where(fits, remainder - step * below, remainder)
+    binade = (dividend - (significand - bits_of(1.0))) & INF
+    return jnp.where(to_bits(inside(long, magnitude)) > 0, binade + (whole - MIN_NORMAL), 0)
+
+
+def _balanced(magnitude: Array, long: Array, moderate: bool = False) -> tuple[Array, Array]:
+    """A dividend and a divisor, both over the divisor's binade. The first stays normal."""
+    significand, exponent = _split(inside(long, magnitude))
+    if not (moderate or on_cuda()):
+        scaled = unsigned_min(scale_down(magnitude, exponent), LARGEST_QUOTIENT)
+        return from_bits(scaled), significand
+    first = jnp.clip(-exponent, -126, 127)
+    scaled = from_bits(magnitude) * power_of_two(first) * power_of_two(-exponent - first)
+    return from_bits(jnp.clip(to_bits(scaled), MIN_NORMAL, LARGEST_QUOTIENT)), significand
+
+
+def _split(x: Array) -> tuple[Array, Array]:
+    """A positive float32's significand, from 1 to 2, and its exponent."""
+    bits = normalize(to_bits(x))
+    return from_bits((bits & (MIN_NORMAL - 1)) | bits_of(1.0)), (bits >> 23) - 127

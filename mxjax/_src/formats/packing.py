@@ -6,11 +6,13 @@ first FP4 code is the low nibble, and FP6 codes straddle words.
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mxjax._src.xla.cuda import on_cuda
 from mxjax._src.xla.fusion import materialize
 
 
@@ -43,9 +45,11 @@ def join_axes(x: Array, axis: int, length: int) -> Array:
 def _shift(x: Array, bits: int, word: int, direction: int, axis: int) -> Array:
     """Moves a run's codes up to their places in one of its words (1), or down from there (-1)."""
     run = 32 // math.gcd(bits, 32)
-    places = jnp.arange(run, dtype=jnp.int32).reshape(run, *[1] * (-1 - axis)) * bits - 32 * word
-    shifts = lax.expand_dims(direction * places, range(x.ndim + axis))
-    up, down = (jnp.maximum(s, 0).astype(jnp.uint32) for s in (shifts, -shifts))
+    # A CPU folds computed shifts into its loop. A GPU would give each set of them a kernel.
+    xp: Any = np if on_cuda() else jnp
+    places = xp.arange(run, dtype=np.int32).reshape(run, *[1] * (-1 - axis)) * bits - 32 * word
+    shifts = xp.expand_dims(direction * places, tuple(range(x.ndim + axis)))
+    up, down = (xp.maximum(s, 0).astype(np.uint32) for s in (shifts, -shifts))
     if 32 % bits == 0:
         return x << up if direction > 0 else x >> down
     return x << up >> down

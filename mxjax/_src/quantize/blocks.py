@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxjax._src.formats import Format
+from mxjax._src.formats.floats import INF, finite
 from mxjax._src.formats.packing import join_axes, split_axis
-from mxjax._src.xla.reductions import largest_magnitude, wide_sum
+from mxjax._src.xla.cuda import on_cuda
+from mxjax._src.xla.reductions import flagged_maximum, largest_magnitude, wide_sum
 
 
 def checked_axis(axis: int, shape: tuple[int, ...], format: Format | None = None) -> int:
@@ -96,6 +98,15 @@ class Blocks:
     def maximum(self, magnitudes: Array) -> Array:
         """The largest of each block's magnitudes. Unlike a float maximum, it loses no NaN."""
         return largest_magnitude(magnitudes, self.within)
+
+    def maxima(self, magnitudes: Array) -> tuple[Array, Array]:
+        """Each block's largest finite magnitude, and its largest, or at least INF."""
+        if not on_cuda():  # A CPU cannot vectorise the single pass.
+            return self.maximum(finite(magnitudes)), self.maximum(magnitudes)
+        flagged = jnp.where(magnitudes < INF, magnitudes << 1, 1).view(jnp.uint32)
+        found = flagged_maximum(flagged, self.within)
+        largest = (found >> 1).view(jnp.int32)
+        return largest, jnp.where(found & 1 == 0, largest, INF)
 
     def sum(self, x: Array) -> Array:
         """The sum of each block of a float64 split view."""

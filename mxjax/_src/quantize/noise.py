@@ -16,6 +16,7 @@ from mxjax._src.formats.packing import join_axes
 from mxjax._src.quantize.blocks import Blocks
 from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.units.dither import ELEMENTS_PER_SEED, SEED_READING, Target, dither
+from mxjax._src.xla.cuda import on_cuda, stored
 from mxjax._src.xla.primitive import varying_axes
 
 GOLDEN = np.uint32(0x9E3779B9)
@@ -111,6 +112,8 @@ def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
         offset = _mix(offset + word, salt)
         salt = _mix(salt + GOLDEN, offset)
     offset = _mix(offset, salt)
+    if on_cuda():  # One kernel stirs, where XLA would have one for each word.
+        offset, salt = stored(jnp.stack([offset, salt]))
     counter, stride = offset, jnp.uint32(GOLDEN)
     for axis in reversed(range(len(shape))):
         counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride

@@ -15,7 +15,7 @@ from mxjax._src.quantize import gradients, plugins
 from mxjax._src.quantize.array import MXArray, checked_tensor_scale
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
 from mxjax._src.quantize.noise import Seeds, checked_key, checked_seeds
-from mxjax._src.quantize.parts import decode, decode_on_cpu, encode
+from mxjax._src.quantize.parts import decode, decode_on_cpu, encode, round_trip, round_trip_on_cpu
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.quantize.scaling import common_tensor_scale
 from mxjax._src.quantize.torch_tensors import from_torch
@@ -184,8 +184,9 @@ def scaled_values(x: Array, key: Any, tensor_scale: Array | None, **params: Any)
 def _scaled(*args: Any, **params: Any) -> tuple[Array, ...]:
     """Values over their scales, the same rounded, and any tensor scale."""
     parts = encode(*args, **params)
-    assert parts.scaled is not None
-    both = parts.scaled, from_bits(parts.sign | parts.magnitude)
+    scaled = parts.scaled
+    assert scaled is not None
+    both = scaled, from_bits(parts.sign | parts.magnitude)
     tensor_scale = jnp.float32(1) if parts.tensor_scale is None else parts.tensor_scale
     return *map(parts.blocks.join, both), tensor_scale
 
@@ -229,11 +230,11 @@ def dequantize_tangent(primals: Any, dots: Any, dtype: DTypeLike) -> Array:
     return (unscaled * align_leading(dots[0].tensor_scale, unscaled.ndim)).astype(dtype)
 
 
-quantize_p = Primitive("mx_quantize", lambda *args, **params: encode(*args, **params).pack())
+quantize_p = Primitive(
+    "mx_quantize", lambda *args, **params: encode(*args, **params, packed=True).pack()
+)
 fake_quantize_p = Primitive(
-    "mx_fake_quantize",
-    lambda x, *args, **params: encode(x, *args, **params).values(x.dtype),
-    _fake_quantize_tangent,
+    "mx_fake_quantize", round_trip, _fake_quantize_tangent, cpu=round_trip_on_cpu
 )
 dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent, cpu=decode_on_cpu)
 _tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale)

@@ -1,12 +1,14 @@
 """A quantised tensor taken apart: the form between floats, packed storage and a matmul."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax._src.formats import codes
-from mxjax._src.formats.floats import INF, MAGNITUDE, NAN, canonical_bits, from_bits
+from mxjax._src.formats import Format, codes
+from mxjax._src.formats.floats import INF, MAGNITUDE, MODERATE, NAN
 from mxjax._src.formats.scales import Scales, nan_code, storage
 from mxjax._src.quantize.array import MXArray, load, store
 from mxjax._src.quantize.blocks import Blocks
@@ -14,7 +16,8 @@ from mxjax._src.quantize.noise import Seeds, noise, subkey, typed_key
 from mxjax._src.quantize.quantizer import Quantizer
 from mxjax._src.quantize.roundings import OwnRounding, as_floats, limit
 from mxjax._src.quantize.rules.like import Like
-from mxjax._src.quantize.scaling import choose_scales
+from mxjax._src.quantize.rules.rule import Site
+from mxjax._src.quantize.scaling import choose_scales, in_the_loop
 from mxjax._src.xla.fusion import keep_shape, largest, materialize
 
 
@@ -27,7 +30,7 @@ class Parts(NamedTuple):
         code: Each element's code.
         tensor_scale: As an `MXArray` holds it.
         in_range: Whether every element times its scale is known to be finite.
-        scaled: If they were just rounded, the float32 values over their scales before that.
+        unrounded: If they were just rounded, gives `scaled`.
     """
 
     blocks: Blocks
@@ -37,7 +40,12 @@ class Parts(NamedTuple):
     scales: Scales
     tensor_scale: Array | None
     in_range: bool
-    scaled: Array | None = None
+    unrounded: Callable[[], Array] | None = None
+
+    @property
+    def scaled(self) -> Array | None:
+        """If they were just rounded, the float32 values over their scales before that."""
+        return None if self.unrounded is None else self.unrounded()
 
     def block_scaled(self) -> Array:
         """Float32 patterns of elements times block scales, in the split view."""
@@ -46,7 +54,11 @@ class Parts(NamedTuple):
     def values(self, dtype: jnp.dtype) -> Array:
         """The tensor that the parts stand for."""
         bits = self.scales.times_both(self.sign, self.magnitude, in_range=self.in_range)
-        return codes.narrow(self.blocks.join(bits), dtype)
+        # An element times a power of two has so few bits that bfloat16 holds it, if float32 does.
+        shifted = self.scales.format.narrow and self.scales.format.power_of_two
+        fits = shifted and self.scales.tensor is None and dtype == jnp.bfloat16
+        narrowed = codes.narrow(bits, dtype, saturate=not fits, one_nan=True)
+        return self.blocks.join(narrowed.view(f"i{narrowed.itemsize}")).view(dtype)
 
     def pack(self) -> MXArray:
         """The parts in packed storage."""
@@ -67,13 +79,13 @@ def unpack(array: MXArray) -> Parts:
     """Takes packed storage apart."""
     blocks = Blocks(array.shape, array.format, array.axis)
     padded = blocks.scales_shape[array.axis] * blocks.size
-    code = load(array, padded)
+    code = blocks.split(load(array, padded))
     scales = Scales(
         array.format,
         None if array.scales is None else keep_shape(blocks.spread(array.scales)).astype(jnp.int32),
         None if array.tensor_scale is None else blocks.spread(array.tensor_scale),
     )
-    sign, magnitude, code = map(blocks.split, (*codes.decode(code, array.format.element), code))
+    sign, magnitude = codes.decode(code, array.format.element)
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
 
 
@@ -83,18 +95,41 @@ def decode(array: MXArray, dtype: jnp.dtype) -> Array:
 
 
 def decode_on_cpu(array: MXArray, dtype: jnp.dtype) -> Array:
-    """Multiplies in float32, which is faster, if a moderate tensor scale keeps products normal."""
+    """`decode`, which is faster under a moderate tensor scale."""
 
-    def plain() -> Array:
+    def values(moderate: bool) -> Array:
         parts = unpack(array)
-        assert parts.scales.tensor is not None
-        product = from_bits(parts.block_scaled()) * parts.scales.tensor
-        return codes.narrow(parts.blocks.join(canonical_bits(product)), dtype)
+        return parts._replace(scales=parts.scales._replace(moderate=moderate)).values(dtype)
 
-    if array.tensor_scale is None or array.format.power_of_two or not array.format.narrow:
-        return decode(array, dtype)
-    extreme = ~((array.tensor_scale > 2.0**-60) & (array.tensor_scale < 2.0**40))
-    return lax.cond(largest(extreme), lambda: decode(array, dtype), plain)
+    return _by_tensor_scale(values, array.format, array.tensor_scale)
+
+
+def _by_tensor_scale(values: Callable[[bool], Array], format: Format, scale: Array | None) -> Array:
+    """`values(moderate)`, told whether the tensor scales keep every product normal."""
+    if scale is None or format.power_of_two or not format.narrow:
+        return values(False)
+    extreme = ~((scale > MODERATE[0]) & (scale < MODERATE[1]))
+    return lax.cond(largest(extreme), lambda: values(False), lambda: values(True))
+
+
+def round_trip(x: Array, *args: Any, **params: Any) -> Array:
+    """The values that floats are quantised to, given `encode`'s arguments."""
+    return encode(x, *args, **params).values(x.dtype)
+
+
+def round_trip_on_cpu(
+    x: Array, key: Any, given: Array | None, wanted: Array | None, quantizer: Quantizer, axis: int
+) -> Array:
+    """`round_trip`, which is faster under a moderate tensor scale."""
+    site, scales = choose_scales(x, key, given, wanted, quantizer, axis)
+
+    def values(moderate: bool) -> Array:
+        # A branch that was handed the patterns would have them stored.
+        own = site._replace(bits=site.blocks.split(codes.widen(x)))
+        parts = _rounded(own, scales._replace(moderate=moderate), quantizer, given, wanted)
+        return parts.values(x.dtype)
+
+    return _by_tensor_scale(values, quantizer.format, scales.tensor)
 
 
 def encode(
@@ -104,27 +139,47 @@ def encode(
     wanted: Array | None,
     quantizer: Quantizer,
     axis: int,
+    *,
+    packed: bool = False,
 ) -> Parts:
-    """Quantises floats, under a given tensor scale and `wanted` block scales, or their own."""
-    format, rule, rounder = quantizer.format, quantizer.rule, quantizer.rounder
+    """Quantises floats, under a given tensor scale and `wanted` block scales, or their own.
+
+    `packed` says that the codes are wanted, and not the values. It changes only the speed.
+    """
     site, scales = choose_scales(x, key, tensor_scale, wanted, quantizer, axis)  # type: ignore[arg-type]
+    if wanted is None:
+        scales = in_the_loop(site, scales, quantizer.rule, packed=packed)
+    return _rounded(site, scales, quantizer, tensor_scale, wanted)
+
+
+def _rounded(
+    site: Site,
+    scales: Scales,
+    quantizer: Quantizer,
+    tensor_scale: Array | None,
+    wanted: Array | None,
+) -> Parts:
+    format, rule, rounder = quantizer.format, quantizer.rule, quantizer.rounder
     blocks, bits, overshoot = site.blocks, site.bits, rule.overshoot if wanted is None else None
     source: Any = None
     if rounder.stochastic and isinstance(rounder, OwnRounding):
-        source = typed_key(subkey(key, 18))  # type: ignore[arg-type]
+        source = typed_key(subkey(site.key, 18))  # type: ignore[arg-type]
     elif rounder.stochastic:
         # Under any other scale than a power of two, a kernel divides first, and converts a float32.
-        dtype = x.dtype if quantizer.only_shifts else jnp.float32
-        source = noise(key, quantizer.hardware, blocks, bits, dtype)  # type: ignore[arg-type]
+        dtype = site.dtype if quantizer.only_shifts else jnp.float32
+        source = noise(site.key, quantizer.hardware, blocks, bits, dtype)  # type: ignore[arg-type]
     if isinstance(rule, Like):  # It may overflow, and NaN in its arithmetic spoils the block.
         bits = rule.scaled(site, scales)
         scaled = bits & MAGNITUDE
-        elements = rounder.elements(bits, scaled, limit(scales, 0), format.element, source)
+        elements = rounder.elements(bits, scaled, limit(scales, 0, scaled), format.element, source)
         lost = elements.broken
         elements = elements._replace(broken=scaled > INF if lost is None else (scaled > INF) | lost)
+        quotients = lambda: scaled  # noqa: E731
     else:
-        scaled = scales.divide(bits & MAGNITUDE, near=overshoot is not None)
-        elements = rounder.elements(bits, scaled, limit(scales, overshoot), format.element, source)
+        quotients = functools.partial(scales.divide, bits & MAGNITUDE, near=overshoot is not None)
+        scaled = quotients(precise=rounder.stochastic or isinstance(rounder, OwnRounding))
+        top = limit(scales, overshoot, scaled)
+        elements = rounder.elements(bits, scaled, top, format.element, source)
     sign, magnitude, code, broken = elements
     if format.scale is None:  # No scale can be NaN in an element's place.
         assert format.element.nan_code is not None
@@ -132,15 +187,19 @@ def encode(
         magnitude = jnp.where(finite, magnitude, NAN)
         code = jnp.where(finite, code, format.element.nan_code)
     else:
-        block, nan = scales.block, nan_code(format.scale)
-        assert block is not None
+        nan = nan_code(format.scale)
         if rule.refines:
-            block = materialize(jnp.where(block == nan, nan, rule.refined(site, scales, elements)))
+            refined = rule.refined(site, scales, elements)
+            scales = scales.with_codes(materialize(jnp.where(scales.block == nan, nan, refined)))
         if broken is not None:
-            block = materialize(jnp.where(blocks.maximum(broken.astype(jnp.int32)) > 0, nan, block))
-        scales, code = scales._replace(block=block), jnp.where(block == nan, 0, code)
-    if (stored := scales.tensor) is not None:
+            assert scales.block is not None
+            whole = blocks.maximum(broken.astype(jnp.int32)) == 0
+            scales = scales.with_codes(materialize(jnp.where(whole, scales.block, nan)))
+        code = jnp.where(scales.is_nan(code), 0, code)
+    if (kept := scales.tensor) is not None:
         shape = blocks.rows_shape if quantizer.per_row else ()
-        stored = stored.reshape(shape if tensor_scale is None else tensor_scale.shape)
+        kept = kept.reshape(shape if tensor_scale is None else tensor_scale.shape)
     in_range = format.scale is not None and not isinstance(rule, Like)
-    return Parts(blocks, sign, magnitude, code, scales, stored, in_range, as_floats(bits, scaled))
+    return Parts(
+        blocks, sign, magnitude, code, scales, kept, in_range, lambda: as_floats(bits, quotients())
+    )

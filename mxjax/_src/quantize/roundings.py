@@ -26,8 +26,8 @@ class Elements(NamedTuple):
     broken: Array | None = None
 
 
-def limit(scales: Scales, overshoot: int | None) -> Array | int:
-    """The magnitude at which elements saturate: less than the largest where that would overflow."""
+def limit(scales: Scales, overshoot: int | None, scaled: Array) -> Array | int:
+    """Where `scaled` magnitudes saturate: below the largest element where that would overflow."""
     element, largest = scales.format.element, bits_of(scales.format.element.max)
     if overshoot == 0 or not (scales.format.power_of_two and scales.format.narrow):
         return largest
@@ -38,7 +38,7 @@ def limit(scales: Scales, overshoot: int | None) -> Array | int:
         return materialize(round_to_grid(room, element, "truncate").magnitude)
     top = next(c for c in range(256) if element.value(c) >= 2.0**element.emax)
     lower = jnp.int32(bits_of(element.value(top - 1)))
-    return jnp.where(scales.exponent + element.emax > 127, lower, largest)
+    return jnp.where(scales.exceeds(127 - element.emax, scaled), lower, largest)
 
 
 def as_floats(bits: Array, scaled: Array) -> Array:

@@ -1,9 +1,16 @@
-"""Lets the helpers inside a primitive take another form on NVIDIA's GPUs."""
+"""Lets helpers inside a primitive take another form on NVIDIA's GPUs, and shapes the kernels."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from mxjax._src.xla.fusion import Tree, materialize
 
 # JAX's caches tell its values apart, so no trace for a GPU is ever reused for a CPU.
 _tracing = jax.make_user_context(False)
@@ -22,3 +29,48 @@ def for_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **params)
 
     return lowering
+
+
+def stored(x: Tree) -> Tree:
+    """`materialize`, on a GPU too, where it ends the kernel that computes `x`."""
+    return lax.optimization_barrier(x) if on_cuda() else materialize(x)
+
+
+def inside(x: Array, elements: Array) -> Array:
+    """32-bit `x`, so that a GPU does what follows from it inside its loop over `elements`.
+
+    XLA would give each step on a smaller array a kernel, and store the result.
+    """
+    return (x.view(jnp.int32) + _zeros(elements)).view(x.dtype) if on_cuda() else x
+
+
+def fused_maximum(magnitudes: Array, axis: int) -> Array:
+    """The maximum along an axis, at every position, in the form that XLA takes for a softmax.
+
+    All the work around it then becomes one Triton kernel, which reads its input once. That work
+    must have no shifts and no unsigned integers, or XLA stores this result.
+    """
+    turn = (lambda x: x) if axis == -1 else (lambda x: _row_major_p.bind(x))
+    rows = turn(magnitudes.swapaxes(axis, -1))
+    return turn(_zeros(rows) + rows.max(-1, keepdims=True)).swapaxes(axis, -1)
+
+
+def _zeros(x: Array) -> Array:
+    """XLA cannot tell that these are zeros. LLVM can, and does the work on each value once."""
+    return jnp.minimum(x & 1, 0)
+
+
+def _lower_row_major(context: Any, x: Any) -> Any:
+    if context.module_context.lowering_parameters.for_export:  # It refuses layout constraints.
+        return [x]
+    layout = Layout(tuple(range(context.avals_in[0].ndim)))
+    return mlir.lower_fun(lambda x: [with_layout_constraint(x, layout)])(context, x)
+
+
+_row_major_p = core.Primitive("mx_row_major")
+_row_major_p.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_row_major_p, _lower_row_major)
+batching.primitive_batchers[_row_major_p] = lambda args, axes: (
+    _row_major_p.bind(jnp.moveaxis(args[0], axes[0], 0)),
+    0,
+)

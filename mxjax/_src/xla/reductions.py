@@ -1,6 +1,5 @@
 """Reductions over a few short axes, which XLA's CPU backend is slow at."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,9 +56,17 @@ def _fused_maximum(x: Array, axes: Sequence[int]) -> Array:
     return flip(ordered.max(axes)).view(np.float32)
 
 
-_maximum = functools.partial(jnp.max, initial=0)
+def _flagged_maximum(x: Array, axes: Sequence[int]) -> Array:
+    """The largest of uint32, with its lowest bit set if that of any is."""
+    axes = [x.ndim + axis for axis in axes]
+    return lax.reduce(x, np.uint32(0), lambda a, b: lax.max(a, b) | ((a | b) & 1), axes)
+
+
 _float_maximum = _reduction("mx_float_maximum", jnp.max, _fused_maximum)
-largest_magnitude = _keeping_axes(_reduction("mx_maximum", _maximum, _maximum))
+largest_magnitude = _keeping_axes(_reduction("mx_maximum", jnp.max, jnp.max))
+flagged_maximum = _keeping_axes(
+    _reduction("mx_flagged_maximum", _flagged_maximum, _flagged_maximum)
+)
 wide_sum = _keeping_axes(_reduction("mx_sum", jnp.sum, _fused_sum))
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxjax._src.xla.cuda import on_cuda
+
 LONGEST_CHAIN = 32
 
 
@@ -23,11 +25,15 @@ def count_below(limits: np.ndarray, x: Array) -> Array:
 
 
 def look_up(table: Any, index: Array) -> Array:
-    """`table[index]`. A short one is a chain of selections, which vectorises and shards."""
-    if len(table) > LONGEST_CHAIN:
+    """`table[index]`. A short one is a chain of selections, which a CPU vectorises."""
+    if len(table) > LONGEST_CHAIN or on_cuda():
         sharding = jax.typeof(index).sharding
         spec = sharding.spec if sharding.mesh.explicit_axes else None
-        return jnp.asarray(table).at[index].get(mode="clip", out_sharding=spec)
+        return (
+            jnp.asarray(table)
+            .at[index]
+            .get(mode="clip", out_sharding=spec, wrap_negative_indices=False)
+        )
     level = list(table)
     for bit in range((len(table) - 1).bit_length()):
         odd, pairs = index & 1 << bit != 0, itertools.zip_longest(level[::2], level[1::2])

@@ -24,10 +24,20 @@ class Floor(ScaleRule):
         return MIN_NORMAL
 
     def codes(self, site: Site) -> Array:
+        return self._fields(site) >> 23
+
+    def values(self, site: Site) -> Array:
+        return jnp.maximum(self._fields(site), bits_of(2.0**-127))
+
+    def _fields(self, site: Site) -> Array:
+        """The codes, in the place of a float32's exponent."""
         element = site.format.element
+        # Subnormals take the least scale, unless the elements are small too.
+        largest = site.largest if element.emax > 0 else floats.normalize(site.largest)
         # From the threshold on, this sum carries into the exponent field.
-        bumped = floats.normalize(site.largest) + (MIN_NORMAL - self.threshold(element))
-        return jnp.clip((bumped >> 23) - element.emax, 0, 254)
+        bumped = (largest + (MIN_NORMAL - self.threshold(element))) & -MIN_NORMAL
+        low, high = element.emax << 23, min(254 + element.emax, 255) << 23
+        return jnp.clip(bumped, low, high) - low
 
 
 class Ceil(Floor):

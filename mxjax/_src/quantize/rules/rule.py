@@ -51,9 +51,11 @@ class Site(NamedTuple):
 
         def decoded(code: Array) -> Array:
             """Along the sign of the value that it stands for."""
-            trial = self.scales._replace(block=code)
-            scaled = trial.divide(magnitudes, near=True)
-            found = rounding.elements(self.bits, scaled, limit(trial, 1), self.format.element, None)
+            trial = self.scales.with_codes(code)
+            scaled = trial.divide(magnitudes, near=True, precise=isinstance(rounding, OwnRounding))
+            found = rounding.elements(
+                self.bits, scaled, limit(trial, 1, scaled), self.format.element, None
+            )
             symmetric = self.format.narrow and isinstance(rounding, Rounding)
             element = found.magnitude | (0 if symmetric else (found.sign ^ self.bits) & SIGN)
             return from_bits(element).astype(jnp.float64) * trial.wide_block()
@@ -106,7 +108,7 @@ class ScaleRule:
             bits, scales = cut.split(to_bits(blocks)), Scales(plain, None)
             largest = cut.maximum(bits & MAGNITUDE)
             code = self.codes(Site(cut, bits, largest, scales, format.element.max * self.headroom))
-            values = scales._replace(block=code).block_value()
+            values = scales.with_codes(code).block_value()
             return jnp.where(largest < INF, values, jnp.nan)[..., 0, 0]
 
     def suits(self, format: Format) -> bool:
@@ -124,6 +126,10 @@ class ScaleRule:
     def codes(self, site: Site) -> Array:
         """The scale code of each finite block."""
         raise NotImplementedError
+
+    def values(self, site: Site) -> Array | None:
+        """The same scales as float32 patterns, if those are quicker to find than the codes."""
+        return None
 
     def refined(self, site: Site, scales: Scales, elements: Elements) -> Array:
         """New codes, for the elements that were rounded under `scales`."""
