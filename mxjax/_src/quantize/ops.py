@@ -230,12 +230,14 @@ def dequantize_tangent(primals: Any, dots: Any, dtype: DTypeLike) -> Array:
     return (unscaled * align_leading(dots[0].tensor_scale, unscaled.ndim)).astype(dtype)
 
 
-quantize_p = Primitive(
-    "mx_quantize", lambda *args, **params: encode(*args, **params, packed=True).pack()
-)
+def _packed(*args: Any, **params: Any) -> MXArray:
+    return encode(*args, **params, packed=True).pack()
+
+
+quantize_p = Primitive("mx_quantize", _packed, once=True)
 fake_quantize_p = Primitive(
-    "mx_fake_quantize", round_trip, _fake_quantize_tangent, cpu=round_trip_on_cpu
+    "mx_fake_quantize", round_trip, _fake_quantize_tangent, once=True, cpu=round_trip_on_cpu
 )
 dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent, cpu=decode_on_cpu)
-_tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale)
-_scaled_p = Primitive("mx_scaled", _scaled)
+_tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale, once=True)
+_scaled_p = Primitive("mx_scaled", _scaled, once=True)
