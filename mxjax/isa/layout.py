@@ -51,10 +51,15 @@ class Layout:
         wave: How many lanes a wave has.
         lanes: Those that hold entries.
         first_slot: The first slot in a lane that does.
+        instruction: The chip and the name of its instruction. Like `format`, it is only a label:
+            layouts that differ in nothing else are equal.
+        format: The entries' format; empty for scales, whose format does not change the layout.
 
     Examples:
         >>> from mxjax.isa import gfx950
         >>> layout = gfx950.mfma_scale_f32_16x16x128_f8f6f4.layouts().a
+        >>> layout.instruction, layout.format
+        ('gfx950 mfma_scale_f32_16x16x128_f8f6f4', 'e4m3')
         >>> layout.runs(lane=37)
         [(range(5, 6), range(32, 48)), (range(5, 6), range(96, 112))]
     """
@@ -66,6 +71,8 @@ class Layout:
     wave: int
     lanes: range
     first_slot: int = 0
+    instruction: str = dataclasses.field(default="", compare=False)
+    format: str = dataclasses.field(default="", compare=False)
 
     @property
     def slots(self) -> int:

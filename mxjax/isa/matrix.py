@@ -69,7 +69,7 @@ class MatrixInstruction(Instruction):
         a, b = self._element("a_format", a_format), self._element("b_format", b_format)
         a_sel = selector(self, "a_sel", a_sel, self._selectors(self.shape[0]))
         b_sel = selector(self, "b_sel", b_sel, self._selectors(self.shape[1]))
-        return _layouts(self, ELEMENTS[a].bits, ELEMENTS[b].bits, a_sel, b_sel)
+        return _layouts(self, a, b, a_sel, b_sel)
 
     def _selectors(self, rows: int) -> range:
         """On gfx950 a selector picks a byte; on gfx1250, the lanes that hold the rows' scales."""
@@ -124,10 +124,13 @@ def _model(target: str, fp16_ovfl: int) -> Model:
 
 
 @functools.cache
-def _layouts(op: MatrixInstruction, a_bits: int, b_bits: int, a_sel: int, b_sel: int) -> Layouts:
+def _layouts(op: MatrixInstruction, a: str, b: str, a_sel: int, b_sel: int) -> Layouts:
     (m, n, k), wave = op.shape, op.wave
-    groups, blocks, everyone = wave // n, k // op.block, range(wave)
+    groups, blocks = wave // n, k // op.block
+    a_bits, b_bits = ELEMENTS[a].bits, ELEMENTS[b].bits
     a_run, b_run = (16 if bits == 8 else 32 for bits in (a_bits, b_bits))
+    label = f"{op.target} {op.name}"
+    layout = functools.partial(Layout, wave=wave, lanes=range(wave), instruction=label)
 
     def scales(name: str, rows: int, sel: int) -> Layout:
         # gfx950 spreads a row's scales over lanes; gfx1250 keeps them in one.
@@ -135,14 +138,14 @@ def _layouts(op: MatrixInstruction, a_bits: int, b_bits: int, a_sel: int, b_sel:
         shape = (rows, blocks) if by_rows else (blocks, rows)
         tiling = Tiling((), (), (1, 0) if spread == by_rows else (0, 1))
         if spread:
-            return Layout(name, shape, 8, tiling, wave, everyone, sel)
-        return Layout(name, shape, 8, tiling, wave, range(rows * sel, rows * (sel + 1)))
+            return layout(name, shape, 8, tiling, first_slot=sel)
+        return layout(name, shape, 8, tiling, lanes=range(rows * sel, rows * (sel + 1)))
 
     # Each order reads: group and lane within it, then the slots of a lane.
     return Layouts(
-        Layout("a", (m, k), a_bits, Tiling((n,), (groups, a_run), (3, 1, 0, 2, 4)), wave, everyone),
-        Layout("b", (k, n), b_bits, Tiling((groups, b_run), (), (1, 3, 0, 2)), wave, everyone),
-        Layout("c", (m, n), 32, Tiling((groups, op.c_run), (), (1, 3, 0, 2)), wave, everyone),
+        layout("a", (m, k), a_bits, Tiling((n,), (groups, a_run), (3, 1, 0, 2, 4)), format=a),
+        layout("b", (k, n), b_bits, Tiling((groups, b_run), (), (1, 3, 0, 2)), format=b),
+        layout("c", (m, n), 32, Tiling((groups, op.c_run), (), (1, 3, 0, 2)), format="float32"),
         scales("scale_a", m, a_sel),
         scales("scale_b", n, b_sel),
     )
