@@ -19,6 +19,7 @@ from typing import Any
 import flax
 
 from mxjax import hardware, isa
+from mxjax._src.quantize.rules.rule import ScaleRule
 
 FOLDER = Path(__file__).with_name("api")
 TOPICS = "recipes stages hardware nnx linen checkpoint models ptq analysis plot testing probe isa"
@@ -51,6 +52,8 @@ def is_function(x: Any) -> bool:
 def members(cls: type) -> dict[str, Any]:
     """The public methods and properties that a class's own source defines."""
     names = [node.name for node in source(cls).body if isinstance(node, ast.FunctionDef)]
+    if issubclass(cls, ScaleRule):  # Only the library calls the steps that a rule overrides.
+        names = [name for name in names if not hasattr(ScaleRule, name)]
     shown = (name for name in names if not name.startswith(("_", "tree_")) or name == "__call__")
     return {name: getattr(vars(cls)[name], "__func__", vars(cls)[name]) for name in shown}
 
