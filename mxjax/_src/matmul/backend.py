@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array, lax
 from mxjax._src.formats import codes, floats
 from mxjax._src.formats.element import BFLOAT16
 from mxjax._src.matmul import packed
-from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.xla.fusion import materialize, transposed
 from mxjax._src.xla.primitive import Primitive
@@ -52,17 +53,26 @@ def decoded(x: Operand, *, cpu: bool) -> Operand:
     return Operand(_floats(x, _short(x, cpu=cpu)), axis=x.axis)
 
 
-def quantised(left: Operand, right: Operand) -> tuple[Operand, Operand]:
-    """For a CPU: each quantised in a call of its own, which layers with the same input share."""
+def on_cpu(product: Callable[[Operand, Operand], Array], left: Operand, right: Operand) -> Array:
+    """`product` of two operands, each quantised in a call of its own, which XLA optimises once."""
     short = _short(left, right, cpu=True)
 
-    def one(x: Operand, axis: int) -> Operand:
+    def quantised(x: Operand, axis: int) -> Operand:
         if x.quantizer is None:
             return x
         values, *scale = _quantised_p(x, short=short, axis=axis)
         return Operand(values, scale[0] if scale else None, axis=axis)
 
-    return one(left, -1), one(right, right.axis)
+    def run() -> Array:
+        return product(quantised(left, -1), quantised(right, right.axis))
+
+    if right.quantizer is None or not packed.is_large(right.shape, left.shape):
+        return run()
+    if right.axis == -2:  # Layers with the same input share this call. No two have one cotangent.
+        left = quantised(left, -1)
+    # Outside a branch, XLA would quantise all of a step's operands early, and hold them at once.
+    zeros = functools.partial(jnp.zeros_like, right.x, jnp.float32, product_shape(left, right))
+    return lax.cond(lax.optimization_barrier(True), run, zeros)
 
 
 def _quantised(x: Operand, short: bool, axis: int) -> tuple[Array, Array | None]:
@@ -85,7 +95,7 @@ def matmul(left: Operand, right: Operand, c: Array | None, *, cpu: bool) -> Arra
     a = _floats(left, short)
     if left.axis == -2:
         a = transposed(a)  # XLA's fast CPU kernels read the left operand by rows only.
-    if right.packed and packed.is_large(right.x, a.shape):
+    if right.packed and packed.is_large(right.shape, a.shape):
         total = packed.product(a, right.x, whole, cpu=cpu)
     else:
         total = _dot(a, _floats(right, short), right.axis)
@@ -113,9 +123,9 @@ def rescaled(total: Array, scales: list[Array]) -> Array:
 
 def _holds_the_weights(left: Operand, right: Operand) -> bool:
     """Whether `left` is large and packed, and has far more rows than `right` has columns."""
-    if not (left.packed and packed.is_large(left.x, right.shape)):
+    if not (left.packed and packed.is_large(left.shape, right.shape)):
         return False
-    rows, columns = (x.shape[-3 - x.axis] for x in (left, right))
+    *_, rows, columns = product_shape(left, right)
     return len(left.shape) <= len(right.shape) and columns <= min(packed.FEW_ROWS, rows // 4)
 
 

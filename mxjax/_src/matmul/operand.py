@@ -110,6 +110,12 @@ class Operand:
         return self.x.tensor_scale if self.packed else self.tensor_scale
 
 
+def product_shape(a: Operand, b: Operand) -> tuple[int, ...]:
+    """Their leading axes, broadcast, and then the axis of each that is not contracted."""
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return *batch, a.shape[-3 - a.axis], b.shape[-3 - b.axis]
+
+
 def _straight_through(primals: tuple[Operand], dots: tuple[Operand]) -> Array:
     [x], [dot] = primals, dots
     if dot.x is None:

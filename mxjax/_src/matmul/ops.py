@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from mxjax._src.formats import floats
 from mxjax._src.matmul import backend, native, units
-from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.quantize.ops import FLOATS, checked_floats, dequantize_tangent, weighted
@@ -115,7 +115,7 @@ def checked_operands(
         raise ValueError(
             f"Shapes must be [..., M, K] and [..., K, N]; got {x.shape} and {y.shape}."
         )
-    shape = (*jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+    shape = product_shape(x, y)
     if c is None:
         return *operands, None
     if x.multiplier() is not None or y.multiplier() is not None:
@@ -166,9 +166,10 @@ def along(x: MXArray, axis: int) -> MXArray:
 def _product(
     a: Operand, b: Operand, c: Array | None, length: Array | None, hardware: Arithmetic, cpu: bool
 ) -> Array:
-    if hardware in (None, "native") and cpu:
-        a, b = backend.quantised(a, b)
-    return rescaled(accumulated(a, b, c, hardware, cpu, length), a, b, hardware)
+    def product(a: Operand, b: Operand) -> Array:
+        return rescaled(accumulated(a, b, c, hardware, cpu, length), a, b, hardware)
+
+    return backend.on_cpu(product, a, b) if cpu and hardware in (None, "native") else product(a, b)
 
 
 def accumulated(

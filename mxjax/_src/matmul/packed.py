@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from mxjax._src.formats import floats, packing
+from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.parts import unpack
 from mxjax._src.xla.fusion import materialize
@@ -23,10 +24,10 @@ FEW_ROWS = 512  # With more, the matmul takes much longer than storing the decod
 PIECE = 1 << 20  # So many floats stay in a CPU's cache.
 
 
-def is_large(w: MXArray, beside: tuple[int, ...]) -> bool:
-    """Whether `product` suits `w`, and an operand of the shape `beside`. It needs known sizes."""
-    symbolic = any(map(jax.export.is_symbolic_dim, (*w.shape, *beside)))
-    return not symbolic and math.prod(w.shape[-2:]) >= SMALLEST
+def is_large(shape: tuple[int, ...], beside: tuple[int, ...]) -> bool:
+    """Whether matrices of `shape` are too large to store needlessly. Both shapes must be known."""
+    symbolic = any(map(jax.export.is_symbolic_dim, (*shape, *beside)))
+    return not symbolic and math.prod(shape[-2:]) >= SMALLEST
 
 
 def values(w: MXArray) -> Array:
@@ -54,7 +55,7 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
 
     @jax.custom_batching.custom_vmap
     def chosen(x: Array, w: MXArray) -> Array:
-        if not is_large(w, x.shape):  # An exported `vmap` may have an unknown size.
+        if not is_large(w.shape, x.shape):  # An exported `vmap` may have an unknown size.
             return whole(x, w)
         rows = math.prod(_result_shape(x, w)[:-1]) // max(math.prod(w.shape[:-2]), 1)
         if rows != 1:
@@ -83,7 +84,7 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
 
 
 def _result_shape(x: Array, w: MXArray) -> tuple[int, ...]:
-    return *jnp.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-3 - w.axis]
+    return product_shape(Operand(x), Operand(w, axis=w.axis))
 
 
 def _in_vectors(w: MXArray) -> MXArray:
