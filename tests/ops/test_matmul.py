@@ -97,6 +97,26 @@ def test_a_product_can_be_transposed_under_jit():
     assert_same_bits(found, (decoded(a) @ decoded(b)).astype(np.float32).T)
 
 
+@pytest.mark.exhaustive
+def test_a_layer_does_not_hold_all_of_its_quantised_operands_at_once():
+    def step(x, w, dy):
+        y, pull = jax.vjp(
+            lambda x, w: mx.dot_general(x, w, MATMUL, recipe=mx.recipes.ocp(WIDE)), x, w
+        )
+        return y, pull(dy)
+
+    x, w, dy = normal(256, 256), normal(256, 1024), normal(256, 1024)
+    held = jax.jit(step).lower(x, w, dy).compile().memory_analysis().temp_size_in_bytes
+    assert held < x.nbytes + w.nbytes + dy.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, quick_if(False, 8)])
+def test_a_bfloat16_operand_keeps_its_rounding_under_jit(rows):
+    x, w = normal(rows, 32).astype(jnp.bfloat16), mx.quantize(np.eye(32, dtype="f4"), "mxfp4", 0)
+    found = jax.jit(lambda x: mx.scaled_matmul(x * x, w))(x)
+    assert_same_bits(found, (x * x).astype(np.float32))
+
+
 def test_operands_that_do_not_fit():
     x = normal(32, 32)
     a, b = mx.quantize(x, "mxfp4"), mx.quantize(x, "mxfp4", axis=0)

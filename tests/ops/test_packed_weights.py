@@ -1,6 +1,7 @@
 """Few rows times packed weights, which are never decoded whole."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -144,3 +145,21 @@ def test_one_row_needs_no_matmul_and_a_gpu_no_loop(rows, platform, dots):
     traced = jax.jit(dot).trace(normal(rows, 4096), large("nvfp4"))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.dot_general" in text) == dots and "dynamic_update_slice" not in text
+
+
+@pytest.mark.parametrize("rows", [1, quick_if(False, 6)])
+def test_a_loop_over_tokens_does_not_decode_the_weights_before_it_starts(rows):
+    def generate(x, w):
+        return jax.lax.scan(lambda x, _: (dot(x, w), None), x, length=4)[0]
+
+    compiled = jax.jit(generate).lower(normal(rows, 4096), large("mxfp4")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 // 2
+    assert re.search(r" call\(.*mx_(decoding_sum|operand)", compiled.as_text())
+
+
+@pytest.mark.exhaustive
+def test_layers_are_decoded_one_at_a_time():
+    weights = [mx.quantize(normal(256, 256), "mxfp4", 0)] * 4
+    model = jax.jit(lambda x, weights: functools.reduce(dot, weights, x))
+    compiled = model.lower(normal(6, 256), weights).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 256 * 256 * 4

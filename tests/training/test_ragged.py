@@ -11,6 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mxjax as mx
+from mxjax._src.matmul.grouped import Groups
+from mxjax._src.matmul.operand import Operand
 from tests.support import MATMUL, RECIPES, assert_same_bits, normal, quick_if
 from tests.training import extensions
 
@@ -165,6 +167,37 @@ def test_memory_does_not_grow_with_groups_times_tokens():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary(64) < 2 * temporary(2)
+
+
+@pytest.mark.parametrize("sizes", [quick_if(True, [0, 2, 0, 1] * 2), quick_if(False, [9, 0, 3])])
+def test_few_tokens_times_packed_experts(sizes):
+    sizes = np.pad(np.int32(sizes), (0, 16 - len(sizes)))
+    x, w = normal(sizes.sum() + 1, 256), normal(16, 256, 256)
+    w = jax.jit(jax.vmap(lambda w: mx.quantize(w, "nvfp4", -2)))(w)
+    found = mx.ragged_dot(x, w, sizes, recipe=mx.Recipe())
+    each = np.einsum("mk,mkn->mn", x[:-1], np.repeat(mx.dequantize(w), sizes, 0), dtype=float)
+    np.testing.assert_allclose(found, np.pad(each, [(0, 1), (0, 0)]), atol=5e-5)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", quick_if(False, "packed")])
+def test_few_tokens_copy_no_more_than_their_own_experts(kind):
+    x, sizes = jax.ShapeDtypeStruct((4, 1024), jnp.bfloat16), np.zeros(16, np.int32)
+    w, limit = jax.ShapeDtypeStruct((16, 1024, 1024), jnp.bfloat16), 8 << 20
+    if kind == "packed":  # Then not even one is stored decoded.
+        w, limit = jax.eval_shape(lambda w: mx.quantize(w, "mxfp4", -2), w), 1 << 20
+    run = jax.jit(functools.partial(mx.ragged_dot, recipe=mx.Recipe()))
+    assert run.lower(x, w, sizes).compile().memory_analysis().temp_size_in_bytes < limit
+
+
+@pytest.mark.exhaustive
+def test_finding_the_groups_tensor_scales_stores_no_magnitudes():
+    def scale(w):
+        groups = Groups(SIZES, SIZES, ROWS, 8)
+        operand = Operand(w, quantizer=mx.Quantizer("nvfp4"), axis=-2)
+        return groups.scaled(operand, rows=False).tensor_scale
+
+    w = normal(4, 256, 256)
+    assert jax.jit(scale).lower(w).compile().memory_analysis().temp_size_in_bytes < w.nbytes / 4
 
 
 def test_empty_operands():

@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +13,7 @@ from mxjax._src.formats import codes, floats
 from mxjax._src.formats.element import BFLOAT16
 from mxjax._src.matmul import packed
 from mxjax._src.matmul.operand import Operand, product_shape
+from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.xla.fusion import materialize, transposed
 from mxjax._src.xla.primitive import Primitive
@@ -44,53 +45,52 @@ def _floats(x: Operand, short: bool) -> Array:
     return codes.cut_to_bfloat16(bits) if short else floats.from_bits(bits)
 
 
-def _short(*operands: Operand, cpu: bool) -> bool:
-    return (not cpu or cpu_multiplies_bfloat16()) and all(map(_fits_bfloat16, operands))
+def takes_bfloat16(left: Operand, right: Operand, *, cpu: bool) -> bool:
+    """Whether both operands fit that type, and multiply faster in it."""
+    return (not cpu or cpu_multiplies_bfloat16()) and all(map(_fits_bfloat16, (left, right)))
 
 
-def decoded(x: Operand, *, cpu: bool) -> Operand:
-    """`x` without its tensor scale, as the floats that `matmul` would make of it at each call."""
-    return Operand(_floats(x, _short(x, cpu=cpu)), axis=x.axis)
+def as_floats(x: Operand, short: bool, axis: int | None = None) -> Operand:
+    """`x` as the floats that `matmul` would make of it, with its contracted axis at any `axis`."""
+    values, scale = _floats(x, short), x.multiplier()
+    if axis in (None, x.axis):
+        return Operand(values, scale, axis=x.axis)
+    scale = None if scale is None else align_leading(scale, values.ndim).mT
+    return Operand(transposed(values), scale, axis=-3 - x.axis)
 
 
 def on_cpu(product: Callable[[Operand, Operand], Array], left: Operand, right: Operand) -> Array:
     """`product` of two operands, each quantised in a call of its own, which XLA optimises once."""
-    short = _short(left, right, cpu=True)
+    short = takes_bfloat16(left, right, cpu=True)
 
     def quantised(x: Operand, axis: int) -> Operand:
         if x.quantizer is None:
             return x
-        values, *scale = _quantised_p(x, short=short, axis=axis)
+        values, *scale = _as_floats_p(x, short=short, axis=axis)
         return Operand(values, scale[0] if scale else None, axis=axis)
 
     def run() -> Array:
         return product(quantised(left, -1), quantised(right, right.axis))
 
-    if right.quantizer is None or not packed.is_large(right.shape, left.shape):
+    if right.format is None or not packed.is_large(right.shape, left.shape):
         return run()
     if right.axis == -2:  # Layers with the same input share this call. No two have one cotangent.
         left = quantised(left, -1)
-    # Outside a branch, XLA would quantise all of a step's operands early, and hold them at once.
-    zeros = functools.partial(jnp.zeros_like, right.x, jnp.float32, product_shape(left, right))
+    # Outside a branch, XLA would decode or quantise every layer's operands early, and hold them.
+    like = jax.tree.leaves(right)[0]
+    zeros = functools.partial(jnp.zeros_like, like, jnp.float32, product_shape(left, right))
     return lax.cond(lax.optimization_barrier(True), run, zeros)
-
-
-def _quantised(x: Operand, short: bool, axis: int) -> tuple[Array, Array | None]:
-    """The floats of `x` and its tensor scale, with the contracted axis moved to `axis`."""
-    values, scale = _floats(x, short), x.multiplier()
-    if axis == x.axis:
-        return values, scale
-    return transposed(values), None if scale is None else align_leading(scale, values.ndim).mT
 
 
 def matmul(left: Operand, right: Operand, c: Array | None, *, cpu: bool) -> Array:
     """Leaves tensor scales out. Operands that fit go through bfloat16, where that is faster."""
     swapped = _holds_the_weights(left, right)
     left, right = (right, left) if swapped else (left, right)
-    short = _short(left, right, cpu=cpu)
+    short = takes_bfloat16(left, right, cpu=cpu)
 
-    def whole(a: Array, b: Any) -> Array:
-        return _dot(a, _floats(Operand(b), short), right.axis)
+    def whole(a: Array, b: MXArray) -> Array:
+        x = Operand(b, axis=right.axis)  # In a call, a loop around it cannot spoil the decoding.
+        return _dot(a, _as_floats_p(x, short=short)[0] if cpu else _floats(x, short), x.axis)
 
     a = _floats(left, short)
     if left.axis == -2:
@@ -143,4 +143,4 @@ def _dot(a: Array, b: Array, axis: int) -> Array:
     return materialize(lax.dot_general(a, b, dimensions, lax.Precision.DEFAULT, jnp.float32))
 
 
-_quantised_p = Primitive("mx_operand", _quantised, once=True)
+_as_floats_p = Primitive("mx_operand", as_floats, once=True)

@@ -6,6 +6,7 @@ blocks of a tile cannot cross from one group to the next.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from mxjax._src.formats import codes, floats
+from mxjax._src.formats.packing import split_axis
 from mxjax._src.matmul import backend
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.matmul.ops import accumulated, rescaled
@@ -22,9 +24,11 @@ from mxjax._src.quantize.ops import shared_tensor_scale
 from mxjax._src.units.devices import Arithmetic, Device, resumes
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
+from mxjax._src.xla.reductions import largest_magnitude
 
 _STATIC = {"static": True}
 LONGEST_RUN = 256  # More rows at once make a matmul no faster.
+RUN_COST = 48  # The backend arranges a matrix in the time that it multiplies so many rows by it.
 
 
 @jax.tree_util.register_dataclass
@@ -87,9 +91,9 @@ class Groups:
             return x
         magnitudes = codes.widen(lax.stop_gradient(x.x)) & floats.MAGNITUDE
         largest = jnp.where(magnitudes < floats.INF, magnitudes, 0)
-        largest = largest if quantizer.per_row else largest.max(-1, keepdims=True, initial=0)
         if largest.ndim == 3:
-            largest = largest.max(1, initial=0)
+            largest = _maximum(largest, -2).squeeze(-2)
+        largest = largest if quantizer.per_row else _maximum(largest, -1)
         if rows:
             owners = self.tile_owners if len(x.shape) == 3 else self.owners
             largest = jnp.maximum(jax.ops.segment_max(largest, owners, len(self.sizes)), 0)
@@ -101,6 +105,12 @@ class Groups:
         if summed or not rows:
             scales = scales[:, None] if quantizer.per_row else scales[:, 0]
         return dataclasses.replace(x, quantizer=whole, tensor_scale=scales)
+
+
+def _maximum(magnitudes: Array, axis: int) -> Array:
+    """In short runs first, because XLA stores the magnitudes to reduce a long axis."""
+    runs = materialize(largest_magnitude(split_axis(magnitudes, axis, 16), (axis,)))
+    return runs.max(axis - 1, initial=0)
 
 
 def grouped_matmul(
@@ -116,9 +126,16 @@ def grouped_matmul(
 
 def _part(x: Operand, index: Array, take: Callable[[Array], Array]) -> Operand:
     """Some of `x`, with noise of its own."""
-    values, scale = jax.tree.map(
-        lambda leaf: take(leaf) if leaf.ndim else leaf, (x.x, x.tensor_scale)
-    )
+
+    def taken(leaf: Array) -> Array:
+        if not leaf.ndim or leaf.dtype != jnp.bfloat16:
+            return take(leaf) if leaf.ndim else leaf
+        # A CPU converts all of a bfloat16 array to slice it. Tied to the index, the cast that
+        # avoids this stays in the loop, where it merges with the slice.
+        tied, _ = lax.optimization_barrier((leaf, index))
+        return take(tied.view(jnp.uint16)).view(leaf.dtype)
+
+    values, scale = jax.tree.map(taken, (x.x, x.tensor_scale))
     key = x.key
     if key is not None:
         key = key.at[-1].set(key[-1] ^ index.astype(jnp.uint32) * np.uint32(0x85EBCA6B))
@@ -129,25 +146,40 @@ def _member(x: Operand, index: Array) -> Operand:
     return _part(x, index, lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False))
 
 
+def _run_length(groups: Groups, hardware: Arithmetic) -> int:
+    """The rows to multiply at once. Each group wastes half a run, and each run has a fixed cost."""
+    mean = groups.rows / len(groups.sizes)
+    if mean <= 0.5:  # As when a model generates: most groups that have a row have only one.
+        return 1
+    best = math.sqrt(2 * mean * RUN_COST) if hardware is None else mean / 4
+    return min(groups.rows, max(int(best) // 16, 1) * 16, LONGEST_RUN)
+
+
 def _by_rows(a: Operand, b: Operand, groups: Groups, hardware: Arithmetic, cpu: bool) -> Array:
     """Each row is quantised alone, so a run of them is multiplied where it lies."""
     used = jnp.argsort(groups.sizes == 0, stable=True).astype(jnp.int32)
-    # A group wastes half a run, so a quarter of the mean group adds an eighth.
-    length = min(groups.rows, max(groups.rows // len(used) // 4 // 16, 1) * 16, LONGEST_RUN)
+    length = _run_length(groups, hardware)
+    # Packed weights that one run will probably finish with are decoded as it uses them.
+    stored = hardware is not None or not b.packed or 2 * groups.rows > length * len(used)
+    short = backend.takes_bfloat16(a, b, cpu=cpu)
+    if hardware is None and a.quantizer is not None:
+        a = materialize(backend.as_floats(a, short))
 
     def group(i: Array, y: Array) -> Array:
         start, size = groups.starts[used[i]], groups.sizes[used[i]]
-        given = matrix = _member(b, used[i])
-        if hardware is None:
-            matrix = materialize(backend.decoded(given, cpu=cpu))
-        elif given.quantizer is not None:
-            matrix = given.pack()
+        matrix = _member(b, used[i])
+        if hardware is None and stored:
+            matrix = materialize(backend.as_floats(matrix, short))
+        elif matrix.quantizer is not None:
+            matrix = matrix.pack()
 
         def run(step: Array, y: Array) -> Array:
             first = jnp.minimum(start + step * length, groups.rows - length)
             take = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=length)
             rows = _part(a, start + step * length, take)
-            new = rescaled(accumulated(rows, matrix, None, hardware, cpu), rows, given, hardware)
+            # Tied to the step, or XLA would decode all of a packed matrix before this loop.
+            own = matrix if stored else lax.optimization_barrier((matrix, step))[0]
+            new = rescaled(accumulated(rows, own, None, hardware, cpu), rows, own, hardware)
             within = first - start + jnp.arange(length, dtype=jnp.int32)[:, None]
             new = jnp.where((within >= 0) & (within < size), new, take(y))
             return lax.dynamic_update_slice_in_dim(y, new, first, 0)
@@ -162,7 +194,9 @@ def _over_rows(
     a: Operand, b: Operand, groups: Groups, hardware: Arithmetic, run: int, cpu: bool
 ) -> Array:
     zeros = jnp.zeros_like(groups.sizes, jnp.float32, (a.shape[-1], b.shape[-1]))
-    source = groups
+    source, stride = groups, 1  # The tiles that are taken at once.
+    if hardware is None:
+        stride = max(round(_run_length(groups, hardware) / groups.tile), 1)
     if len(a.shape) == 3:  # Tiles that have been laid out hold their own padding.
         first, end = (edge * groups.tile for edge in groups.spans)
         source = Groups(first, end - first, groups.count * groups.tile, groups.tile)
@@ -175,7 +209,7 @@ def _over_rows(
             rows = materialize(source.window(flat, index, (tile - first) * groups.tile, length))
             return dataclasses.replace(_member(dataclasses.replace(x, x=None), tile), x=rows)
 
-        def add(tile: Array, total: Array | None, length: int = groups.tile) -> Array:
+        def add(tile: Array, total: Array | None, length: int = stride * groups.tile) -> Array:
             left = groups.sizes[index] - (tile - first) * groups.tile
             filled, pair = (left + run - 1) // run * run, [part(x, tile, length) for x in (a, b)]
             # A device takes a codebook only beside wide values, whose padding is zero.
@@ -183,7 +217,10 @@ def _over_rows(
             return accumulated(pair[0], pair[1], total, hardware, cpu, filled)
 
         if resumes(hardware, groups.tile):
-            total = lax.fori_loop(first, end, add, zeros)
+            steps = (end - first + stride - 1) // stride
+            total = lax.fori_loop(
+                jnp.int32(0), steps, lambda i, y: add(first + i * stride, y), zeros
+            )
         else:
             total = add(first, None, -(-groups.rows // groups.tile) * groups.tile)
         return rescaled(total, part(a, first, 1), part(b, first, 1), hardware)

@@ -16,12 +16,13 @@ from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.parts import unpack
 from mxjax._src.xla.fusion import materialize
+from mxjax._src.xla.primitive import Primitive
 
 Product = Callable[[Array, MXArray], Array]
 
 SMALLEST = 1 << 16  # A matrix with fewer weights is decoded in no time.
 FEW_ROWS = 512  # With more, the matmul takes much longer than storing the decoded weights.
-PIECE = 1 << 20  # So many floats stay in a CPU's cache.
+PIECE = 1 << 20  # So many floats stay in a CPU's cache: decoded weights, or the sums of runs.
 
 
 def is_large(shape: tuple[int, ...], beside: tuple[int, ...]) -> bool:
@@ -62,8 +63,9 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
             return _in_pieces(whole, x, w, PIECE) if cpu and 0 < rows <= FEW_ROWS else whole(x, w)
         # A CPU reads whole bytes down a column quickly only if it can unroll the run.
         run = 8 if cpu and w.axis == -2 and w.format.element.bits >= 8 else 32
-        fused = functools.partial(_fused, run=run)
-        return _in_pieces(fused, x, w, 2 * run * PIECE) if cpu else fused(x, w)
+        if not cpu:
+            return _fused(x, w, run)
+        return _in_pieces(lambda x, w: _fused_p(x, w, run=run)[0], x, w, run * PIECE // 2)
 
     @chosen.def_vmap
     def _(size: int, batched: list[Any], *operands: Any) -> tuple[Array, bool]:
@@ -76,9 +78,8 @@ def product(x: Array, w: MXArray, whole: Product, *, cpu: bool) -> Array:
             return jnp.expand_dims(leaf, range(1, rank + 2 - leaf.ndim))
 
         each = zip(operands, batched, mapped, strict=True)
-        return chosen(
-            *(jax.tree.map(leading, x, has) if flag else x for x, has, flag in each)
-        ), True
+        aligned = [jax.tree.map(leading, x, has) if flag else x for x, has, flag in each]
+        return chosen(*aligned), True
 
     return chosen(x, _in_vectors(w))
 
@@ -139,3 +140,7 @@ def _sum(x: Array, axis: int) -> Array:
         return floats.to_bits(floats.from_bits(a) + floats.from_bits(b))
 
     return floats.from_bits(lax.reduce(floats.to_bits(x), np.int32(0), add, [x.ndim + axis]))
+
+
+# Inside a loop, XLA would move some of the decoding out of it, and not vectorise what is left.
+_fused_p = Primitive("mx_decoding_sum", _fused, once=True)
