@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from mxjax._src.training.dot import Axes, Dot
 
-MOST_PATTERNS = 8  # Each costs a matmul. A mask with more is one that prunes, and hides no input.
+MOST_PATTERNS = 8  # Each costs a matmul.
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +44,17 @@ class Mask:
         owners = np.zeros(kernel.shape[-1], int)
         if self.known:
             columns = np.broadcast_to(seen, kernel.shape).reshape(-1, len(owners))
-            found = np.unique(columns, axis=1, return_inverse=True)[1].ravel()
-            owners = found if found.max(initial=0) < MOST_PATTERNS else owners
+            sets, found = np.unique(columns, axis=1, return_inverse=True)
+            if sets.shape[1] <= MOST_PATTERNS:
+                owners = found.ravel()
+            elif (sets[:, :-1] <= sets[:, 1:]).all():  # Each holds the last, as in a causal model.
+                warnings.warn(
+                    f"This convolution's mask gives its outputs {sets.shape[1]} nested sets of "
+                    f"inputs. With more than {MOST_PATTERNS}, an input that is hidden from one "
+                    "output can still change it, through a shared scale. If the layer must be "
+                    "causal, exclude it.",
+                    stacklevel=2,
+                )
         seen = jnp.broadcast_to(seen, kernel.shape)
         if isinstance(kernel, Array):  # The layer may have been given another mask since.
             seen |= kernel != 0
