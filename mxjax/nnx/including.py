@@ -30,9 +30,10 @@ class Survey:
         self.matrices = {
             joined(path, *keys): path
             for path, module in self.modules.items()
+            for stack in [self.stack(path)]
             for keys, x in children(module).items()
             if isinstance(x, nnx.Param) or is_packed(x)
-            if getattr(x.get_raw_value(), "ndim", 0) > 1 + len(self.stack(path))
+            if getattr(x.get_raw_value(), "ndim", 0) > 1 + len(stack)
         }
 
     def multiplies(self, path: str) -> bool:

@@ -1,5 +1,6 @@
 """What the compiler is given, and what it makes of that. No test here looks at time."""
 
+import functools
 import re
 
 import jax
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import mxjax as mx
 from mxjax._src.xla import fusion
+from mxjax._src.xla.keys import fold_in
 from mxjax._src.xla.primitive import Primitive
 from tests.support import MATMUL, assert_same_bits, normal, quick_if
 
@@ -125,3 +127,16 @@ def test_the_gradient_of_a_bfloat16_layer_is_not_stored_as_float32():
 
 def flat(jaxpr):
     return " ".join(str(jaxpr).split())
+
+
+def test_fold_in_is_jaxs_without_its_loop():
+    def keys(fold_in, key, numbers):
+        one, each = fold_in(key, numbers[0]), jax.vmap(fold_in, (None, 0))(key, numbers)
+        return jax.random.key_data(one), jax.random.key_data(each)
+
+    args = jax.random.key(7), np.uint32([0, 1, 2**32 - 1])
+    ours = functools.partial(keys, fold_in)
+    assert_same_bits(
+        jax.jit(ours)(*args), jax.jit(keys, static_argnums=0)(jax.random.fold_in, *args)
+    )
+    assert "while" not in lowered(ours, *args)

@@ -13,6 +13,7 @@ from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.torch_tensors import from_torch
 from mxjax._src.training.dot import Dot, dot_general
 from mxjax._src.training.recipe import Recipe
+from mxjax._src.xla.keys import fold_in
 
 
 def einsum(
@@ -47,7 +48,7 @@ def einsum(
 
     def dot(*args: Any, **kwargs: Any) -> Array:
         step = next(steps)
-        own = key if key is None or not step else jax.random.fold_in(key, step)
+        own = key if key is None or not step else fold_in(key, step)
         return dot_general(*args, **kwargs, recipe=recipe, key=own)
 
     options = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}

@@ -14,7 +14,7 @@ from mxjax._src.formats import codes, floats
 from mxjax._src.formats.format import MAX_BLOCK
 from mxjax._src.formats.packing import join_axes, split_axis
 from mxjax._src.quantize.blocks import checked_axis
-from mxjax._src.quantize.noise import checked_key, random_bits
+from mxjax._src.quantize.noise import checked_key, key_words, random_bits
 from mxjax._src.quantize.ops import checked_floats
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
@@ -86,21 +86,23 @@ class Hadamard:
         axis = checked_axis(axis, x.shape)
         if key is not None and not self.stochastic:
             raise ValueError(f"{self} uses no key. Leave it out, or pass signs='random'.")
-        negative: Any = None
+        signs: Any = None if self.stochastic else self.signs
         # Two operands must get the same signs, however each is sharded.
         if (key := checked_key(key, self.stochastic, ())) is not None:
-            negative = random_bits(key, (self.size,)) >= np.uint32(1 << 31)
-        elif self.signs is not None:
-            negative = np.array(self.signs) < 0
+            [signs] = _signs_p(key_words(key), size=self.size)
         runs = split_axis(x, axis, self.size)
-        if negative is not None:
+        if signs is not None:
             shape = [self.size if i == axis else 1 for i in range(-runs.ndim, 0)]
-            negative = negative.reshape(shape)
-        return runs, negative, axis
+            signs = jnp.asarray(signs, runs.dtype).reshape(shape)
+        return runs, signs, axis
 
 
-def _flip(runs: Array, negative: Any) -> Array:
-    return runs if negative is None else runs * jnp.where(negative, -1, 1).astype(runs.dtype)
+def _random_signs(key: Array, size: int) -> Array:
+    return 1 - 2 * (random_bits(key, (size,)) >> 31).astype(jnp.float32)
+
+
+def _flip(runs: Array, signs: Array | None) -> Array:
+    return runs if signs is None else runs * signs
 
 
 def _join(runs: Array, axis: int) -> Array:
@@ -135,6 +137,7 @@ def _transpose(cotangents: Any, x: Any, **params: Any) -> list[Array]:
     return [result.astype(x.aval.dtype)]
 
 
+_signs_p = Primitive("mx_signs", _random_signs, once=True)
 _sylvester_p: Primitive = Primitive(
     "mx_hadamard", _sylvester, lambda _, dots, axis: _sylvester_p(dots[0], axis=axis)[0], once=True
 )

@@ -164,8 +164,7 @@ class _Saved:
 
     def for_dgrad(self, recipe: Recipe) -> Array | Operand:
         """Weights that dgrad quantises as the forward matmul did keep their given tensor scale."""
-        again = (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
-        if again and self.tensor_scale is not None:
+        if _weights_alike(recipe) and self.tensor_scale is not None:
             return Operand(self.floats(), self.tensor_scale)
         return self.floats()
 
@@ -209,22 +208,34 @@ def _linear_forward(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> tuple[A
     return y.astype(call.dtype), (saved_x, saved_w, call, seen)
 
 
-def _shares_inputs(recipe: Recipe) -> bool:
-    """Whether layers that have the same input get the same bits of it for wgrad.
+def _repeats(recipe: Recipe) -> tuple[bool, bool]:
+    """Whether the backward pass quantises the inputs, and the weights, as another matmul does.
 
-    XLA then quantises it once, and may hold that in place of the floats, but never of packed ones.
+    Layers with one input do so for wgrad, unless there is noise. Square tiles are the same for
+    dgrad as they were. XLA then quantises once, and holds the result, which packed values are not
+    worth giving up for.
     """
-    parts = recipe.wgrad.lhs, recipe.wgrad.transform
-    return recipe.backward_from == "original" and not any(x and x.stochastic for x in parts)
+    if recipe.backward_from != "original":
+        return False, False
+    wgrad, side = recipe.wgrad, recipe.forward.rhs
+    square = isinstance(side, Quantizer) and side.format.tiled and side.format == side.format.mT
+    return (
+        not any(part and part.stochastic for part in (wgrad.lhs, wgrad.transform)),
+        square and not (side and side.stochastic) and _weights_alike(recipe),
+    )
+
+
+def _weights_alike(recipe: Recipe) -> bool:
+    """Whether dgrad has the forward matmul's quantiser for the weights, and no transform."""
+    return (recipe.dgrad.rhs, recipe.dgrad.transform) == (recipe.forward.rhs, None)
 
 
 def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, Any, None]:
+    *saved, call, forward = residuals
+    late = [None if repeats else x for x, repeats in zip(saved, _repeats(recipe), strict=True)]
     # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
-    x, *rest = residuals
-    later, (w, call, forward), dy = lax.optimization_barrier(
-        (None if _shares_inputs(recipe) else x, rest, dy)
-    )
-    x = later or x
+    late, call, forward, dy = lax.optimization_barrier((late, call, forward, dy))
+    x, w = (waited or x for waited, x in zip(late, saved, strict=True))
     dy, seen = dy.astype(jnp.float32), dict(forward)
 
     def product(role: Role, *tensors: Any) -> Array:

@@ -66,7 +66,7 @@ class Primitive:
         for platform, variant in [(None, function), *lowerings.items()]:
             lowering = mlir.lower_fun(functools.partial(_apply, variant))
             mlir.register_lowering(primitive, lowering, platform=platform)
-        mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
+        mlir.register_lowering(primitive, self.lower_for_cpu, platform="cpu")
 
     def __call__(self, *args: Any, **params: Any) -> Sequence[Array]:
         """Binds the primitive, and returns the leaves of its result."""
@@ -78,13 +78,13 @@ class Primitive:
         trace = jax.make_jaxpr(functools.partial(_apply, self.on_cpu, **params))
         return [aval.update(weak_type=False) for aval in trace(*avals).out_avals]
 
-    def _lower_for_cpu(
+    def lower_for_cpu(
         self, context: Any, *leaves: Any, tree: Any, mapped: Mapped, **params: Any
     ) -> Any:
         mappings.BUDGET.spend()
         function = functools.partial(_apply, self.on_cpu, tree=tree, mapped=mapped, **params)
         once = self.once(**params) if callable(self.once) else self.once
-        if once and _on_one_device(context.module_context):
+        if once and on_one_device(context.module_context):
             name = self.primitive.name
             function = xla_metadata_call(function, inlineable="false", compilation_unit=name)
         return mlir.lower_fun(function)(context, *leaves)
@@ -115,7 +115,7 @@ class Primitive:
         return results, [_vmap(flat, mapped, arguments=2)(tuple(leaves), tuple(dots))]
 
 
-def _on_one_device(module: mlir.ModuleContext) -> bool:
+def on_one_device(module: mlir.ModuleContext) -> bool:
     """A function that is optimised apart is not partitioned, and an export may be sharded later."""
     single = isinstance(axes := module.axis_context, mlir.ShardingContext) and axes.num_devices == 1
     return single and not module.lowering_parameters.for_export
