@@ -2,6 +2,7 @@ import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -12,7 +13,7 @@ from mxjax import nnx as mxnn
 from mxjax._src.formats import FORMATS
 from mxjax._src.measures import host, sweep, windows
 from mxjax._src.units.matrices import Piece
-from tests.nnx.models import Block, stacked
+from tests.nnx.models import stacked
 from tests.support import assert_same_bits, normal, quick_if
 
 
@@ -179,20 +180,27 @@ def test_gradient_errors_tell_bias_from_variance():
     assert (fixed.variance, fixed.bias) == (0, pytest.approx(0.163, rel=0.06))
 
 
+@pytest.fixture
+def quick_to_compile():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.usefixtures("standard_promotion", "quick_to_compile")
 def test_diagnostics_on_scanned_layers_with_attention():
     class Scanned(nnx.Module):
         def __init__(self):
-            self.blocks = stacked(Block, 2)
+            self.blocks = stacked(lambda r: nnx.MultiHeadAttention(2, 32, decode=False, rngs=r), 2)
 
         def __call__(self, x):
-            return nnx.scan(nnx.remat(lambda x, b: b(x)), out_axes=nnx.Carry)(x, self.blocks)
+            return nnx.scan(nnx.remat(lambda x, b: x + b(x)), out_axes=nnx.Carry)(x, self.blocks)
 
     model, x = Scanned(), normal(2, 16, 32)
     mxnn.convert(model, mx.recipes.quartet(), attention=True, rngs=nnx.Rngs(0))
     before = nnx.to_pure_dict(nnx.state(model, nnx.RngCount))
-    assert len(analysis.layer_errors(model, x, loss=energy)) == 6 * 4
+    assert len(analysis.layer_errors(model, x, loss=energy)) == 4 * 4
     assert all(row.output_error > 0 for row in analysis.sensitivity(model, x))
     overall = analysis.gradient_errors(model, x, loss=energy, draws=4)[0]
     assert overall.variance > 0 and 0.3 < overall.cosine < 1

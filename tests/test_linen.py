@@ -7,7 +7,8 @@ from flax import linen as nn
 
 import mxjax as mx
 from mxjax import linen as mxlinen
-from tests.nnx.test_streams import IDENTITY, RECIPE, X, assert_independent
+from tests.nnx.models import unoptimised
+from tests.nnx.noise import IDENTITY, RECIPE, X, assert_independent
 from tests.support import assert_same_bits, count_matmuls, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -43,7 +44,7 @@ def test_layers_are_flaxs_under_a_recipe(name):
     variables = jax.jit(theirs.init)(KEY, x)
     assert_same_bits(jax.jit(ours(mx.recipes.tetrajet()).init)(KEY, x), variables)
     expected, empty, fine = (
-        jax.jit(functools.partial(output_and_gradients, module))(variables, x)
+        unoptimised(functools.partial(output_and_gradients, module))(variables, x)
         for module in (theirs, ours(mx.Recipe()), ours(mx.recipes.ocp("mxint8")))
     )
     assert_same_bits(empty, expected)
@@ -59,7 +60,7 @@ def test_attention_is_causal_and_sows():
         layer.apply, variables, mask=mask, sow_weights=True, mutable="intermediates"
     )
     changed = np.concatenate([x[:, :10], 3000 * x[:, 10:]], 1)
-    (y, state), (z, _) = map(jax.jit(run), (x, changed))
+    (y, state), (z, _) = map(unoptimised(run), (x, changed))
     assert_same_bits(z[:, :10], y[:, :10])
     assert state["intermediates"]["attention_weights"][0].shape == (1, 2, 20, 20)
     assert count_matmuls(run, x) == (6, 0)

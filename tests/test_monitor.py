@@ -8,7 +8,7 @@ from jax import lax
 import mxjax as mx
 from mxjax import analysis
 from mxjax import nnx as mxnn
-from tests.nnx.models import FP4, Scanned, output_and_gradients, stacked
+from tests.nnx.models import FP4, Scanned, output_and_gradients, stacked, unoptimised
 from tests.support import assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -44,8 +44,11 @@ def test_all_six_operands_of_each_scanned_layer(way):
         def layers(w, x):
             return lax.scan(jax.checkpoint(lambda x, w: (x @ w, None)), x, w)[0]
 
-        quantised = mx.transform(layers, FP4, weights="w", monitor=monitor)
-        jax.jit(jax.grad(lambda w: jnp.vdot(quantised(w, x), dy)))(w)
+        def gradient(monitor):
+            quantised = mx.transform(layers, FP4, weights="w", monitor=monitor)
+            return jax.jit(jax.grad(lambda w: jnp.vdot(quantised(w, x), dy)))(w)
+
+        assert_same_bits(gradient(monitor), gradient(None))
     inputs = x, mx.einsum("td,df->tf", x, w[0], recipe=FP4)
     gradients = mx.einsum("tf,df->td", dy, w[1], recipe=FP4), dy
     expected = [
@@ -105,10 +108,10 @@ def test_a_step_that_was_not_seen_is_an_error():
 def test_a_sample_of_a_large_operand_is_near_the_whole():
     model, x = mxnn.Linear(256, 512, recipe=mx.recipes.nvfp4(), rngs=nnx.Rngs(0)), normal(2000, 256)
     x[1, 0] = 3000  # It is in no sample, but sets the tensor scale of all.
-    tables = []
+    step, tables = unoptimised(nnx.grad(lambda model, x, dy: jnp.vdot(model(x), dy))), []
     for monitor in (analysis.Monitor(), analysis.Monitor(sample=None)):
         with monitor.watching(model):
-            nnx.jit(nnx.grad(lambda model: jnp.vdot(model(x), normal(2000, 512))))(model)
+            step(model, x, normal(2000, 512))
         tables.append(monitor.table())
     for part, whole in zip(*tables, strict=True):
         assert part != whole

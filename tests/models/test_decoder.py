@@ -13,6 +13,7 @@ from mxjax import analysis, checkpoint, models
 from mxjax import nnx as mxnn
 from mxjax.models.layer import Layer
 from tests.models.folders import LLAMA, MIXTRAL, TOKENS, write
+from tests.nnx.models import unoptimised
 from tests.support import assert_same_bits, normal, quick_if
 
 INPUTS = TOKENS[:, :-1]
@@ -102,7 +103,7 @@ def test_experts_train_under_a_stochastic_recipe():
     def loss(model):
         return optax.softmax_cross_entropy_with_integer_labels(model(INPUTS), TOKENS[:, 1:]).mean()
 
-    @nnx.jit
+    @unoptimised
     def step(model, optimizer):
         value, gradients = nnx.value_and_grad(loss)(model)
         optimizer.update(model, gradients)
@@ -128,7 +129,7 @@ def test_attention_that_is_quantised_too_stays_causal(llama):
 def test_transform_and_sensitivity_reach_the_experts():
     model = models.Decoder(MIXTRAL | {"num_hidden_layers": 1}, rngs=nnx.Rngs(0))
     recipes, plain = {"experts": mx.recipes.qat("mxfp4")}, model(TOKENS)
-    y = jax.jit(mx.transform(model, recipes))(TOKENS)
+    y = unoptimised(mx.transform(model, recipes))(TOKENS)
     mxnn.convert(model, recipes)
     np.testing.assert_allclose(y, model(TOKENS), atol=1e-4)
     errors = [row.output_error for row in analysis.sensitivity(model, TOKENS)]

@@ -7,10 +7,8 @@ import math
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
-from flax import nnx
 from scipy import special, stats
 from typer.testing import CliRunner
 
@@ -21,7 +19,6 @@ from mxjax.cli import app
 from mxjax.models import scoring, sharding
 from tests.models import folders
 from tests.models.folders import LLAMA, TOKENS
-from tests.support import normal
 
 TEXT = "Un café, s'il vous plaît.\nMerci !\n" * 3
 SIZES = ("--windows", "4", "--length", "17")
@@ -57,14 +54,6 @@ def test_scores_are_their_definitions(llama, tmp_path, monkeypatch):
     for name, x in {"kl": kl, "top1": agree, "loss_change": loss - base}.items():
         expected |= {name: x.mean(), f"{name}_error": stats.sem(x.mean(1))}
     assert score == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_only_a_cpu_scores_token_by_token(platform):
-    head = nnx.eval_shape(lambda: models.Decoder(LLAMA, rngs=nnx.Rngs(0))).head
-    traced = jax.jit(scoring._measure).trace([head], (TOKENS[0], [normal(17, 64)]))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ("stablehlo.while" in text) == (platform == "cpu")
 
 
 @pytest.mark.exhaustive

@@ -148,7 +148,30 @@ def call(model, x):
     return model(x)
 
 
-@nnx.jit
+# For tests of how a model is wired. The loops are fused as usual, but compile in half the time.
+# Later releases of XLA have only the slower emitters.
+UNOPTIMISED = {"xla_backend_optimization_level": 0} | (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+
+
+def unoptimised(function):
+    """`nnx.jit` with those options, which it does not take."""
+
+    @functools.partial(jax.jit, static_argnums=0, compiler_options=UNOPTIMISED)
+    def pure(graph, state):
+        args = nnx.merge(graph, state, copy=True)
+        return function(*args), nnx.state(args, nnx.Variable)
+
+    def run(*args):
+        result, state = pure(*nnx.split(args))
+        nnx.update(args, state)
+        return result
+
+    return run
+
+
+@unoptimised
 def output_and_gradients(model, x):
     def loss(model, x):
         y = model(x)

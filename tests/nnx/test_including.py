@@ -17,7 +17,16 @@ import mxjax as mx
 from mxjax import checkpoint
 from mxjax import linen as mxlinen
 from mxjax import nnx as mxnn
-from tests.nnx.models import FP4, NOISY, Mixture, Scanned, call, output_and_gradients, stacked
+from tests.nnx.models import (
+    FP4,
+    NOISY,
+    Mixture,
+    Scanned,
+    call,
+    output_and_gradients,
+    stacked,
+    unoptimised,
+)
 from tests.support import assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -54,7 +63,7 @@ def test_included_modules_equal_those_quantised_by_hand():
     assert nnx.graphdef(model) == nnx.graphdef(Mixture(nnx.Rngs(0)))
 
 
-@nnx.jit
+@unoptimised
 def results(model):
     loss, gradients = nnx.value_and_grad(lambda model: (model(TOKENS) ** 2).sum())(model)
     return loss, jax.tree.leaves(gradients)
@@ -68,7 +77,7 @@ def test_a_mixture_of_experts_trains_with_every_matmul_quantised_and_resumes(nam
         mxnn.convert(model, getattr(mx.recipes, name)(), **EVERYTHING, rngs=nnx.Rngs(seed))
         return model, nnx.Optimizer(model, adam, wrt=nnx.Param)
 
-    @nnx.jit
+    @unoptimised
     def step(model, optimizer):
         def loss(model):
             return optax.softmax_cross_entropy_with_integer_labels(
@@ -86,7 +95,8 @@ def test_a_mixture_of_experts_trains_with_every_matmul_quantised_and_resumes(nam
     assert_same_bits(*([step(*pair) for _ in range(5)] for pair in (run, resumed)))
     assert losses[-1] < losses[0] / 10
     later = np.where(np.arange(24) < 12, TOKENS, 15 - TOKENS)
-    assert_same_bits(call(run[0], later)[:, :12], call(run[0], TOKENS)[:, :12])
+    predict = unoptimised(Mixture.__call__)
+    assert_same_bits(predict(run[0], later)[:, :12], predict(run[0], TOKENS)[:, :12])
 
 
 class Own(nnx.Module):

@@ -10,7 +10,7 @@ from flax import nnx
 
 import mxjax as mx
 from mxjax import nnx as mxnn
-from tests.nnx.models import FP4, NOISY, call, output_and_gradients
+from tests.nnx.models import FP4, NOISY, call, output_and_gradients, unoptimised
 from tests.support import MATMUL, RECIPES, assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -118,7 +118,7 @@ def test_convolutions_are_exact_on_values_that_the_format_holds(options):
         signs = lambda key, shape, dtype: jnp.sign(jax.random.normal(key, shape, dtype))  # noqa: E731
         return cls(4, 8, **options, kernel_init=signs, rngs=nnx.Rngs(0), **more)
 
-    @nnx.jit
+    @unoptimised
     def products(layer, x):
         return layer(x), jax.tree.leaves(
             nnx.grad(lambda m, x: m(x).sum(), argnums=(0, 1))(layer, x)

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import mxjax as mx
 from mxjax import nnx as mxnn
+from tests.nnx.models import UNOPTIMISED, unoptimised
 from tests.support import RECIPES, assert_same_bits, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -51,7 +52,7 @@ def codes(model, x, forward):
 @functools.cache
 def on_one_device(name):
     model, x = build(recipe := RECIPES[name]()), normal(512, 128)
-    return codes(model, x, recipe.forward), nnx.jit(step)(model, x)
+    return codes(model, x, recipe.forward), unoptimised(step)(model, x)
 
 
 def mesh_of(kind):
@@ -79,7 +80,7 @@ def test_a_sharded_step_is_one_devices(name, strategy, kind):
             layer.kernel.set_value(jax.device_put(layer.kernel[...], spec))
         x = jax.device_put(normal(512, 128), tokens)
         assert_same_bits(codes(model, x, recipe.forward), expected_codes)
-        loss, gradients = nnx.jit(step)(model, x)
+        loss, gradients = unoptimised(step)(model, x)
     assert loss == pytest.approx(float(expected_loss), rel=1e-5)
     for a, b in zip(gradients, expected_gradients, strict=True):
         # Another order of summation can move a rare value across a rounding boundary.
@@ -88,7 +89,7 @@ def test_a_sharded_step_is_one_devices(name, strategy, kind):
 
 def collectives(function, *args):
     """The kind and the number of elements of each collective in the compiled function."""
-    text = jax.jit(function).lower(*args).compile().as_text()
+    text = jax.jit(function).lower(*args).compile(UNOPTIMISED).as_text()
     found = re.findall(r"= (.*?) (all-\w+(?:-all)?|collective-permute|reduce-scatter)\(", text)
     shapes = [(kind, s) for types, kind in found for s in re.findall(r"\[([\d,]*)\]", types)]
     return sorted((kind, int(np.prod([int(n) for n in s.split(",") if n]))) for kind, s in shapes)
@@ -126,10 +127,13 @@ import sys, jax
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.nnx.test_sharding import *
-mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
 def spread(x, spec):
     return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
-run = jax.jit(lambda x: (step(model := build(mx.recipes.nvfp4()), x), nnx.state(model)))
+run = jax.jit(
+    lambda x: (step(model := build(mx.recipes.nvfp4()), x), nnx.state(model)),
+    compiler_options=UNOPTIMISED,
+)
 (loss, gradients), _ = run(spread(normal(512, 128), P("x")))
 print(float(loss), float(np.abs(gradients[0].addressable_data(0)).sum()))
 """
@@ -159,7 +163,7 @@ def test_two_processes(request):
 def test_an_explicit_mesh_whose_shards_split_blocks(tokens):
     x, recipe = normal(4, 20, 2, 24), mx.recipes.quartet()
 
-    @jax.jit
+    @unoptimised
     def run(x):
         def function(x):
             return jnp.einsum("bthd,hdf->btf", x, normal(2, 24, 8)) ** 2

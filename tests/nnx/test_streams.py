@@ -1,7 +1,5 @@
 """Stochastic rounding gets fresh bits wherever a layer runs, or fails."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -11,25 +9,16 @@ from jax.sharding import PartitionSpec as P
 import mxjax as mx
 from mxjax import nnx as mxnn
 from tests.nnx.models import call, stacked
+from tests.nnx.noise import IDENTITY, RECIPE, X, assert_independent
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-# An identity layer under this recipe shows its noise: 2.4 becomes 3 in 40% of draws, or else 2.
-RECIPE = mx.Recipe(mx.Matmul(mx.Quantizer("mxfp4", "unit", "stochastic")))
-X = np.full((64, 32), 2.4, np.float32)
-IDENTITY = {"use_bias": False, "kernel_init": lambda *_: jax.numpy.eye(32)}
 DROPPED = "drops a layer's random state"
 
 
 def layer(rngs):
     return mxnn.Linear(32, 32, **IDENTITY, recipe=RECIPE, rngs=rngs)
-
-
-def assert_independent(draws):
-    ups = np.reshape(draws, (-1, X.size)) == 3
-    assert np.abs(ups.mean(1) - 0.4).max() < 0.05
-    assert all(abs(np.mean(a & b) - 0.16) < 0.04 for a, b in itertools.combinations(ups, 2))
 
 
 @pytest.mark.parametrize("streams", [{"default": 0}, {"params": 0}, {"params": 0, "rounding": 1}])

@@ -6,7 +6,7 @@ from flax import nnx
 
 import mxjax as mx
 from mxjax import nnx as mxnn
-from tests.nnx.models import FP4, NOISY, Block, Tiny, call, stacked
+from tests.nnx.models import FP4, NOISY, Block, Tiny, call, stacked, unoptimised
 from tests.support import RECIPES, assert_same_bits, count_matmuls, normal, quick_if
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -47,7 +47,7 @@ def test_recipes_switch_in_mid_run():
     model, x = nnx.Linear(32, 4, rngs=nnx.Rngs(0)), normal(32, 32)
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
 
-    @nnx.jit
+    @unoptimised
     def step(model, optimizer):
         loss, gradients = nnx.value_and_grad(lambda m: (m(x) ** 2).mean())(model)
         optimizer.update(model, gradients)
@@ -100,7 +100,8 @@ def test_a_causal_model_stays_causal(name, device):
     mxnn.convert(model, RECIPES[name](hardware=device), attention=True, rngs=nnx.Rngs(0))
     changed = x.copy()
     changed[0, 20:] *= 3000
-    assert_same_bits(call(model, changed)[0, :20], call(model, x)[0, :20])
+    run = unoptimised(Block.__call__)
+    assert_same_bits(run(model, changed)[0, :20], run(model, x)[0, :20])
 
 
 def test_attention_is_quantised_only_on_request():

@@ -8,6 +8,7 @@ from flax import nnx
 import mxjax as mx
 from mxjax import models, ptq
 from mxjax import nnx as mxnn
+from tests.nnx.models import unoptimised
 from tests.ptq.support import CALIBRATION, CONFIG, HELD_OUT, correlated
 from tests.support import assert_same_bits
 
@@ -51,7 +52,7 @@ class Assorted(nnx.Module):
         return self.twice(self.twice(x + self.masked(x) / 9))
 
 
-@nnx.jit
+@unoptimised
 def run(model, x):
     return model(x)
 
@@ -143,7 +144,8 @@ def test_a_refusal_changes_nothing(recipe, batches, message):
 
 
 @pytest.mark.exhaustive
-def test_a_decoder_with_experts():
+def test_a_decoder_with_experts_takes_one_pass(monkeypatch):
+    monkeypatch.delattr(ptq.watched, "calibrate_in_place")
     config = CONFIG | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
     config |= {"num_hidden_layers": 1, "tie_word_embeddings": False}
     model, recipe = models.Decoder(config, rngs=nnx.Rngs(0)), mx.recipes.qat("mxfp4", "nvfp4")
