@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mxjax as mx
-from mxjax._src.matmul import backend
+from mxjax._src.matmul import backend, ops
 from mxjax._src.matmul.operand import Operand
 from tests.support import MATMUL, NAMED, assert_same_bits, normal, quick_if
 
@@ -115,6 +115,19 @@ def test_a_bfloat16_operand_keeps_its_rounding_under_jit(rows):
     x, w = normal(rows, 32).astype(jnp.bfloat16), mx.quantize(np.eye(32, dtype="f4"), "mxfp4", 0)
     found = jax.jit(lambda x: mx.scaled_matmul(x * x, w))(x)
     assert_same_bits(found, (x * x).astype(np.float32))
+
+
+@pytest.mark.exhaustive
+def test_square_tiles_are_quantised_once_for_both_axes():
+    tiles, x, w = mx.Quantizer(mx.Format("e2m1", (16, 16))), normal(4, 32), normal(32, 32)
+
+    def both(w):
+        sides = (Operand(w, quantizer=tiles, axis=axis) for axis in (-2, -1))
+        return [ops.matmul(Operand(x), side, hardware=None) for side in sides]
+
+    compiled, values = jax.jit(both).lower(w).compile(), decoded(mx.quantize(w, tiles))
+    assert len(re.findall(r" call\(.*mx_operand", compiled.as_text())) == 1
+    np.testing.assert_allclose(compiled(w), [x @ values, x @ values.T], atol=1e-5)
 
 
 def test_operands_that_do_not_fit():

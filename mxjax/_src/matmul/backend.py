@@ -1,5 +1,6 @@
 """The backend's own matmul, fed so that it multiplies its operands exactly."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from mxjax._src.matmul import packed
 from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import align_leading
+from mxjax._src.xla.cuda import on_cuda, stored
 from mxjax._src.xla.fusion import materialize, transposed
 from mxjax._src.xla.primitive import Primitive
 
@@ -66,7 +68,11 @@ def on_cpu(product: Callable[[Operand, Operand], Array], left: Operand, right: O
     def quantised(x: Operand, axis: int) -> Operand:
         if x.quantizer is None:
             return x
-        values, *scale = _as_floats_p(x, short=short, axis=axis)
+        # Square tiles round alike along both axes, so the forward matmul and dgrad have one call.
+        format = x.quantizer.format
+        alike = axis == x.axis and format.tiled and format == format.mT and x.key is None
+        x = dataclasses.replace(x, axis=-2) if alike else x
+        values, *scale = _as_floats_p(x, short=short, axis=x.axis if alike else axis)
         return Operand(values, scale[0] if scale else None, axis=axis)
 
     def run() -> Array:
@@ -118,7 +124,10 @@ def rescaled(total: Array, scales: list[Array]) -> Array:
         significand, exponent = significand * jnp.where(ordinary, unit, scale), exponent + shift
     first = jnp.clip(exponent, -126, 125)
     rest = floats.power_of_two(jnp.clip(exponent - first, -126, 127))
-    return total * (significand * floats.power_of_two(first)) * rest
+    factors = significand * floats.power_of_two(first), rest
+    if on_cuda() and rest.size == 1:  # Or each step above would be a kernel.
+        factors = tuple(stored(jnp.stack(factors)))
+    return total * factors[0] * factors[1]
 
 
 def _holds_the_weights(left: Operand, right: Operand) -> bool:

@@ -15,6 +15,7 @@ from mxjax._src.formats import floats, packing
 from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.parts import unpack
+from mxjax._src.xla.cuda import on_cuda
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
 
@@ -32,15 +33,15 @@ def is_large(shape: tuple[int, ...], beside: tuple[int, ...]) -> bool:
 
 
 def values(w: MXArray) -> Array:
-    """As `Operand.bits`, but faster, because subnormal results and NaNs are left to the backend."""
+    """As `Operand.bits`, but faster on a CPU, which may flush subnormals and give any NaN."""
     parts = unpack(w)
-    if not w.format.narrow:
+    if on_cuda() or not w.format.narrow:
         return floats.from_bits(parts.blocks.join(parts.block_scaled()))
     elements, scales = floats.from_bits(parts.sign | parts.magnitude), parts.scales
     if w.format.power_of_two:  # The least scale is subnormal, though its products need not be.
         assert scales.block is not None
         elements *= jnp.where(scales.block == 0, jnp.float32(0.5), 1)
-        scales = scales._replace(block=jnp.maximum(scales.block, 1))
+        scales = scales.with_codes(jnp.maximum(scales.block, 1))
     return parts.blocks.join(elements * scales.block_value())
 
 
