@@ -100,7 +100,8 @@ def _judge(got: np.ndarray, problem: Problem) -> Verdict:
         f"{wrong.sum()} of {wrong.size} outputs are wrong. The worst, at {list(map(int, worst))}, "
         f"is {got[worst]:.9g} and should be {right}."
     )
-    if fits := _fitting(got, problem, wrong):
+    # Any mistake that reads only beyond its buffers would fit a result that was never stored.
+    if got.any() and (fits := _fitting(got, problem, wrong)):
         left, (cause, detail, _) = min(fits, key=lambda fit: fit[0])
         extent = f"all but {left} outputs" if left else "every output"
         return Verdict(

@@ -101,6 +101,12 @@ def test_the_report_shows_where_errors_lie():
     assert lines[5:] == ["." * 64] * 8 + ["." * 32 + "#" * 32] * 2 + ["." * 64] * 6
 
 
+def test_a_result_that_was_never_stored_has_no_cause():
+    a, b = operands()
+    verdict = testing.explain(np.zeros((M, N), np.float32), a, b.mT)
+    assert verdict.cause == "unknown" and "All of them are zero" in verdict.report
+
+
 def test_a_cause_may_leave_a_few_outputs():
     a, b = operands()
     got = product(a, changed(b, data=nibbles))
