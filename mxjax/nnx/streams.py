@@ -15,6 +15,8 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
+from mxjax._src.xla.keys import fold_in
+
 TAG = "rounding"
 # Flax counts in uint32 once it has split or reseeded a stream, and such counts may be dropped.
 GUARDED = jnp.int32
@@ -51,7 +53,7 @@ def draw(stream: nnx.RngStream, operands: list[Array], *, forward: bool) -> Arra
         count = _count_p.bind(count, witness=witness, new=False)
     else:
         count = _in_training(witness, count, operands)
-    return jax.random.fold_in(stream.key[...], count)
+    return fold_in(stream.key[...], count)
 
 
 class _Witness:

@@ -24,6 +24,7 @@ from mxjax._src.rewriting.graph import (
 )
 from mxjax._src.rewriting.products import Job, Stored, floats, multiply
 from mxjax._src.training.observer import Watch
+from mxjax._src.xla.keys import fold_in
 
 Jobs = dict[Position, Job]
 Body = Callable[..., list[Any]]  # Takes a `Turn`, and then a jaxpr's arguments.
@@ -43,7 +44,7 @@ class Turn(NamedTuple):
     counts: tuple[Array, ...] = ()
 
     def fold(self, index: Any) -> "Turn":
-        return self if self.key is None else self._replace(key=jax.random.fold_in(self.key, index))
+        return self if self.key is None else self._replace(key=fold_in(self.key, index))
 
 
 def run(closed: Any, jobs: Jobs, turn: Turn, *args: Any) -> list[Any]:
