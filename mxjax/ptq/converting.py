@@ -35,7 +35,7 @@ from mxjax.ptq.rotating import write_rotated
 
 SENSED_TOKENS = 4096  # How many of the tokens measure the sensitivity.
 
-Holder = tuple[int, str]  # A decoder layer, and the path of a linear layer within it.
+LinearAt = tuple[int, str]  # A decoder layer, and the path of a linear layer within it.
 
 
 def convert(
@@ -141,10 +141,8 @@ def _rotated(
     source: PathLike, revision: str | None, destination: PathLike, overwrite: bool
 ) -> Iterator[tuple[Path, dict[str, str]]]:
     """A temporary folder with the rotated model, and the source's files that it lacks."""
-    base, target = (
-        locate(source, revision=revision, side_files=True),
-        files.destination(destination),
-    )
+    base = locate(source, revision=revision, side_files=True)
+    target = files.destination(destination)
     files.check_free(target, overwrite)
     if overwrite and base.is_dir():  # What writes the result will not know the real source.
         folders.check_replaceable(
@@ -174,7 +172,7 @@ def _options(given: list[Any], bits: float | None, activations: Activations) -> 
     ]
 
 
-def _places(model: models.Streamed, job: Conversion) -> dict[str, list[Holder]]:
+def _places(model: models.Streamed, job: Conversion) -> dict[str, list[LinearAt]]:
     """The linear layers that each tensor to be quantised holds."""
     found = collections.defaultdict(list)
     for index, groups in enumerate(model.architecture.groups):

@@ -41,7 +41,8 @@ class Settings:
     shrinkage: float = 0.7
 
     def __post_init__(self) -> None:
-        if not (0 <= self.correction <= 1 and 0 < self.damping < np.inf > self.shrinkage >= 0):
+        finite = 0 < self.damping < np.inf and 0 <= self.shrinkage < np.inf
+        if not (finite and 0 <= self.correction <= 1):
             raise ValueError(
                 "correction must be from 0 to 1, damping positive and shrinkage not negative; got "
                 f"{self}."

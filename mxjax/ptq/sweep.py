@@ -100,10 +100,8 @@ def sweep(
             elements = jnp.take_along_axis(elements, best[None], 1)
             scales = grid.of(code := jnp.take_along_axis(codes, best, 0))
         else:
-            code, (elements, _) = (
-                None,
-                _round_rows(rows, moved, within, weights, scales[:, None], grid),
-            )
+            elements, _ = _round_rows(rows, moved, within, weights, scales[:, None], grid)
+            code = None
         error = rows - elements[:, 0] * scales
         return lax.dynamic_update_slice_in_dim(errors, error, start, 0), (elements, code)
 

@@ -27,9 +27,7 @@ def hardware_errors(
         rows = w[start : start + ROWS]
         b, b_scale = _operand(rows, format, largest)
         totals = [ideal(a, b), *(_stepwise(a, b, x.shape[1], format, model) for model in models)]
-        scaled = [
-            (float64(total) * _alpha(a_scale, b_scale)).astype(np.float32) for total in totals
-        ]
+        scaled = (np.array(totals, float) * _alpha(a_scale, b_scale)).astype(np.float32)
         bands.append([dots(float64(x), float64(rows)), *scaled])
     exact, rounded, *results = map(np.hstack, zip(*bands, strict=True))
     pairs = zip(models, results, strict=True)

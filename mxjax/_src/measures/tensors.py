@@ -151,10 +151,8 @@ def _round(
     if isinstance(quantizer, OwnQuantizer):
         stored, clipped = quantizer(x, -1, used), jnp.zeros(x.shape, bool)
     else:
-        stored = quantize(x, quantizer, key=used)
-        clipped = clips(
-            scaled_values(x, used, None, quantizer=quantizer, axis=-1), quantizer.format
-        )
+        scaled = scaled_values(x, used, None, quantizer=quantizer, axis=-1)
+        stored, clipped = quantize(x, quantizer, key=used), clips(scaled, quantizer.format)
     return Operand(stored).values(), clipped, stored
 
 

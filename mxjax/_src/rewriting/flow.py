@@ -77,5 +77,6 @@ def _through(graph: Graph, index: int, step: Step, given: list[Source]) -> Sourc
             return source._replace(rows=source.rows | chooser)
         return table._replace(matrices=table.matrices | chooser * (step.name == "gather"))
     if step.name == "link" and len(graph.shapes[step.ins[0]]) > len(graph.shapes[step.outs[0]]):
-        return source._replace(scans=source.scans | 1 << step.place.within.count("scan") - 1)
+        depth = step.place.within.count("scan") - 1
+        return source._replace(scans=source.scans | (1 << depth))
     return source

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mxjax._src.rewriting.axes import PRESUMED_FEATURES, PRESUMED_TOKENS
-from mxjax._src.rewriting.flow import Source, union
+from mxjax._src.rewriting.flow import Source, members, union
 from mxjax._src.rewriting.leaves import Leaf
 
 
@@ -81,18 +81,11 @@ class _Inference:
     """
 
     def __init__(self, pairs: list[Pair], bundles: list[Bundle], attention: bool) -> None:
-        self.pairs, self.bundles, self.attending = (
-            pairs,
-            bundles,
-            _keys_and_values(pairs, attention),
-        )
-        self.weights = union(
-            bundle.bits for bundle in bundles if bundle.leaves[0].origin == "model"
-        )
-        self.data = (
-            union(bundle.bits for bundle in bundles if _is_data(bundle, pairs)) & ~self.weights
-        )
-        self.containers = union(bundle.bits for bundle in bundles if bundle.container) & ~self.data
+        self.pairs, self.bundles = pairs, bundles
+        self.attending = _keys_and_values(pairs, attention)
+        self.weights = union(b.bits for b in bundles if b.leaves[0].origin == "model")
+        self.data = union(b.bits for b in bundles if _is_data(b, pairs)) & ~self.weights
+        self.containers = union(b.bits for b in bundles if b.container) & ~self.data
         self.inputs, self.guessed, self.second = self.data, 0, True
         self.votes: list[tuple[int, bool]] = []
 
@@ -171,8 +164,8 @@ def _is_data(bundle: Bundle, pairs: list[Pair]) -> bool:
         return False
     direct = union(s.leaves for pair in pairs for s in pair.sources if not s.matmuls)
     results = {pair.shape for pair in pairs if math.prod(pair.shape) > max(pair.shape, default=1)}
-    bits = (1 << i for i in range(bundle.bits.bit_length()) if bundle.bits >> i & 1)
-    aside = [leaf for leaf, bit in zip(bundle.leaves, bits, strict=True) if not bit & direct]
+    numbered = zip(members(bundle.bits), bundle.leaves, strict=True)
+    aside = [leaf for number, leaf in numbered if not direct & (1 << number)]
     multiplied = len(bundle.leaves) - len(aside)
     return multiplied == 1 and any(not leaf.floats or leaf.shape in results for leaf in aside)
 

@@ -83,18 +83,16 @@ def _download(
 
 
 def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
-    import huggingface_hub.utils  # Slow to import, and seldom needed.
+    from huggingface_hub import snapshot_download, utils  # Slow to import, and seldom needed.
 
-    class Bar(huggingface_hub.utils.tqdm):
+    class Bar(utils.tqdm):
         """It shows only on a terminal, and not for files that the cache supplies at once."""
 
         def __init__(self, *args: Any, **given: Any) -> None:
             super().__init__(*args, **given | {"disable": given.get("disable") or None, "delay": 2})
 
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, tqdm_class=Bar, **options)
-        )
+        return Path(snapshot_download(name, revision=revision, tqdm_class=Bar, **options))
     except Exception as error:  # The Hub's errors and its HTTP client's share no narrower base.
         at = f" at revision {revision!r}" if revision else ""
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
