@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import nbclient
@@ -5,24 +6,31 @@ import nbformat
 import pytest
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+NUMBER = re.compile(r"([-+]?\d+\.\d+(?:e[-+]\d+)?)")
 
 
-def kinds_of_output(notebook):
-    """For each cell, whether it prints, and whether it shows text or a picture."""
-    return [
-        {
-            output.get("name") or max(output.data, key=lambda kind: "image" in kind)
-            for output in outputs
-        }
-        for outputs in (cell.get("outputs", []) for cell in notebook.cells)
-    ]
+def shown(cell):
+    """A cell's text. A picture gives its size and its number of panels."""
+    outputs = [output for output in cell.get("outputs", []) if output.get("name") != "stderr"]
+    return "".join(output.get("text") or output.data["text/plain"] + "\n" for output in outputs)
+
+
+def words_and_numbers(text):
+    parts = NUMBER.split(text)
+    return [part.split() for part in parts[::2]], list(map(float, parts[1::2]))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_what_is_saved_in_it(path, tmp_path):
-    notebook = nbformat.read(path, 4)
-    saved = [kinds - {"stderr"} for kinds in kinds_of_output(notebook)]
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert [kinds - {"stderr"} for kinds in kinds_of_output(notebook)] == saved
-    assert sum("image/png" in kinds for kinds in saved) > 0
+def test_a_notebook_gives_the_values_that_are_saved_in_it(path, tmp_path):
+    saved, fresh = nbformat.read(path, 4), nbformat.read(path, 4)
+    nbclient.NotebookClient(fresh, resources={"metadata": {"path": tmp_path}}).execute()
+    for old, new in zip(saved.cells, fresh.cells, strict=True):
+        # Training amplifies the last bits of float32 sums, which differ between processors.
+        if "approximate" in old.metadata.get("tags", []):
+            words, numbers = words_and_numbers(shown(old))
+            assert words_and_numbers(shown(new)) == (words, pytest.approx(numbers, rel=0.1))
+        else:
+            assert shown(new) == shown(old)
+    outputs = (output for cell in saved.cells for output in cell.get("outputs", []))
+    assert any("image/png" in output.get("data", {}) for output in outputs)

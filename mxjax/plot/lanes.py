@@ -22,6 +22,16 @@ def layout(operand: Layout, ax: Axes | None = None) -> Axes:
     Args:
         operand: One of a matrix instruction's `layouts()`.
         ax: Where to draw; by default, on a new figure.
+
+    Returns:
+        The axes, whose title names the instruction and the format.
+
+    Examples:
+        >>> from mxjax import isa, plot
+        >>> layouts = isa.gfx950.mfma_scale_f32_16x16x128_f8f6f4.layouts(b_format="e2m1")
+        >>> print(plot.layout(layouts.b).get_title())
+        gfx950 mfma_scale_f32_16x16x128_f8f6f4
+        b in e2m1: lane (L), register (v)
     """
     runs = [(lane, *run) for lane in operand.lanes for run in operand.runs(lane)]
     (height, width), tall = operand.shape, len(runs[0][1]) > 1
@@ -45,5 +55,8 @@ def layout(operand: Layout, ax: Axes | None = None) -> Axes:
     ax.tick_params(labelsize=7)
     ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
     ax.set(ylabel=_AXES[operand.name][0], xlabel=_AXES[operand.name][1])
-    ax.set_title(f"{operand.name}, {operand.bits}-bit entries: lane (L), register (v)", size=10)
+    name = f"{operand.name} in {operand.format}" if operand.format else operand.name
+    ax.set_title(
+        f"{operand.instruction}\n{name}: lane (L){', register (v)' * (unit == 'v')}", size=10
+    )
     return ax

@@ -16,7 +16,18 @@ POINTS = 4000
 
 
 def rounding(x: ArrayLike, rounded: Mapping[str, ArrayLike]) -> Figure:
-    """Draws what each value of `x` became, in a panel for each named rounding of it."""
+    """Draws what each value of `x` became, in a panel for each named rounding of it.
+
+    Returns:
+        The figure.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import plot
+        >>> x = np.linspace(-4, 4, 256)
+        >>> plot.rounding(x, {"nearest": np.rint(x), "down": np.floor(x)})
+        <Figure size 580x300 with 2 Axes>
+    """
     figure, [axes] = panels(1, len(rounded), (2.7 * len(rounded) + 0.4, 3), sharey=True)
     for ax, (name, y) in zip(axes, rounded.items(), strict=True):
         ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8)
@@ -30,6 +41,16 @@ def noise(x: ArrayLike, rounded: Mapping[str, ArrayLike]) -> Figure:
     """For each named rounding of `x`, draws the mean error in magnitude, and pairs of errors.
 
     Unbiased rounding has a flat mean. Independent rounding fills the four quadrants alike.
+
+    Returns:
+        The figure, with a column for each rounding.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import plot
+        >>> x = np.random.default_rng(0).standard_normal(4096)
+        >>> plot.noise(x, {"truncated": np.trunc(x)})
+        <Figure size 310x500 with 2 Axes>
     """
     figure, axes = panels(
         2, len(rounded), (2.5 * len(rounded) + 0.6, 5), sharey="row", sharex="row"
@@ -58,7 +79,17 @@ def _powers(value: float) -> list[int]:
 
 
 def bits(stages: Sequence[Stage]) -> Figure:
-    """Draws the set bits of each term from `analysis.dot_stages`, before and after it is cut."""
+    """Draws the set bits of each term from `analysis.dot_stages`, before and after it is cut.
+
+    Returns:
+        The figure, with a row for each finite term.
+
+    Examples:
+        >>> import numpy as np, mxjax as mx
+        >>> from mxjax import analysis, plot
+        >>> a = mx.quantize(np.float32([[96, -1.625, 0.34375]]), "mxfp8")
+        >>> figure = plot.bits(analysis.dot_stages(a, a.mT, hardware="gfx950"))
+    """
     finite = [stage for stage in stages if math.isfinite(stage.kept)]
     figure, [[ax]] = panels(1, 1, (9, 0.27 * len(finite) + 1.5))
     legend = {"kept": COLOURS[0], "lost": COLOURS[1], "set by rounding": COLOURS[2]}

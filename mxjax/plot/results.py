@@ -18,6 +18,18 @@ def table(rows: Sequence[Any], *fields: str, log: bool = False) -> Figure:
 
     A layer's tensors share its line. Inferred models are drawn hollow. `log` applies to all but
     percentages.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: If there are no rows, or a field is not one of their numeric ones.
+
+    Examples:
+        >>> import numpy as np
+        >>> from mxjax import analysis, plot
+        >>> x = np.random.default_rng(0).standard_normal((4, 32), np.float32)
+        >>> figure = plot.table(analysis.format_errors(x, ["mxfp4"]), "sqnr_db", "clipped")
     """
     if not rows:
         raise ValueError("The table is empty. Measure something first.")
@@ -66,6 +78,13 @@ def curves(
     """Draws named lines over `x`, or over their index. Names with "inferred" are dashed.
 
     `settings` go to `Axes.set`, such as `xlabel="step"` and `yscale="log"`.
+
+    Returns:
+        `ax`, or the axes of a new figure.
+
+    Examples:
+        >>> from mxjax import plot
+        >>> ax = plot.curves({"float32": [3, 2, 1], "mxfp4": [3, 2.2, 1.3]}, xlabel="step")
     """
     ax = ax or panels(1, 1, (6.5, 3.6))[1].item()
     for index, (name, y) in enumerate(lines.items()):
