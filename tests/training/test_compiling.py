@@ -52,6 +52,12 @@ def test_nothing_is_apart_that_may_be_partitioned_or_fused_on_a_gpu():
     assert "inlineable" not in texts[2]
 
 
+def test_a_function_apart_has_no_tracebacks_for_jaxlib_to_hang_on():
+    module = jax.jit(thrice).trace(X).lower(lowering_platforms=("cpu",)).compiler_ir()
+    main, *called = ({str(op.location) for op in f.entry_block} for f in module.body)
+    assert called == [{"loc(unknown)"}] * 2 and "thrice" in str(main)
+
+
 def test_calls_apart_keep_their_values_in_loops_and_in_donated_memory():
     def step(x, _):
         return halved(x)[0].at[0].add(x[1]), x

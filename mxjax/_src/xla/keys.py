@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from mxjax._src.xla.primitive import Primitive, on_one_device
+from mxjax._src.xla.apart import on_one_device
+from mxjax._src.xla.primitive import Primitive
 
 
 class _Unrolled(Primitive):

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mxjax._src.xla import mappings
+from mxjax._src.xla.apart import lower_apart, on_one_device
 from mxjax._src.xla.cuda import for_cuda
 
 # XLA keeps to 256-bit vectors by default. Only an outermost jit, as in an eager call, gets more.
@@ -85,8 +85,7 @@ class Primitive:
         function = functools.partial(_apply, self.on_cpu, tree=tree, mapped=mapped, **params)
         once = self.once(**params) if callable(self.once) else self.once
         if once and on_one_device(context.module_context):
-            name = self.primitive.name
-            function = xla_metadata_call(function, inlineable="false", compilation_unit=name)
+            return lower_apart(self.primitive.name, function, context, leaves)
         return mlir.lower_fun(function)(context, *leaves)
 
     def _run(self, *leaves: Array, **params: Any) -> list[Array]:
@@ -113,12 +112,6 @@ class Primitive:
             return tangent(tree.unflatten(leaves), tree.unflatten(dots), **params)
 
         return results, [_vmap(flat, mapped, arguments=2)(tuple(leaves), tuple(dots))]
-
-
-def on_one_device(module: mlir.ModuleContext) -> bool:
-    """A function that is optimised apart is not partitioned, and an export may be sharded later."""
-    single = isinstance(axes := module.axis_context, mlir.ShardingContext) and axes.num_devices == 1
-    return single and not module.lowering_parameters.for_export
 
 
 def _apply(function: Any, *leaves: Array, tree: Any, mapped: Mapped, **params: Any) -> list[Array]:
