@@ -77,7 +77,7 @@ def test_mmasim(device, element):
     ("device", "element"),
     [quick_if(False, "hopper", "bfloat16"), quick_if(False, "gfx942", "tf32")],
 )
-def test_large_matmuls_multiply_in_float32_where_they_can(device, element):
+def test_large_matmuls_of_values_far_apart(device, element):
     rng, spec = np.random.default_rng(2), unscaled(element)
     cases = [random_case(rng, spec, spec, style, SHAPE) for style in STYLES * 2]
     for depth in range(20, 36):  # Each row's largest value meets a zero.

@@ -79,7 +79,8 @@ def _matrices(x: Operand, seen: Input | None) -> tuple[Array, Array | None, Inpu
     if x.format is None or not (seen or x.format.narrow):
         return k_first(materialize(x.bits())), None, Input(FLOAT32)
     elements, scales = x.codes()
-    elements = k_first(materialize(elements.astype(jnp.uint8)))
+    elements = elements.astype(jnp.uint8)
+    elements = k_first(elements if x.packed else materialize(elements))
     if scales is not None and x.format.scale is not None:
         scales = k_first(scales.astype(storage(x.format.scale)))
         if x.format.tiled:

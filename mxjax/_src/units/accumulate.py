@@ -19,12 +19,13 @@ from jax import Array, lax
 from mxjax._src.formats.floats import power_of_two
 from mxjax._src.units import accumulator
 from mxjax._src.units.accumulator import Watch, anchor_at, cut, namespace, unwatched, whole
-from mxjax._src.units.matrices import NOT_FINITE, Matrices, Piece
-from mxjax._src.units.model import EXACT_BITS, Input, Model
+from mxjax._src.units.matrices import NO_EXPONENT, NOT_FINITE, Matrices, Piece
+from mxjax._src.units.model import EXACT_BITS, Cut, Input, Model
 from mxjax._src.xla.fusion import largest, materialize
 
 LONGEST_RUN = 16  # LLVM unrolls a sum this long, and then vectorises along N.
-SHIFTS = (-70, 90)  # Beyond these a float32 product is far below one unit, or there is none.
+# Beyond these a product is far below one unit, or there is none.
+SHIFTS: dict[type, tuple[int, int]] = {np.float32: (-70, 90), np.float64: (-700, 700)}
 
 
 class Plan(NamedTuple):
@@ -36,9 +37,9 @@ class Plan(NamedTuple):
         length: Products per run.
         adder: The float type in which a run is summed.
         dtype: What holds that sum afterwards.
-        nudge: What `_truncated_sums` takes from each product, where it can be used.
+        nudge: Where `_truncated_sums` serves, half a unit less half of a product's last bit.
         exact_bits: Where groups are summed exactly, the fraction bits of any product.
-        in_float64: Whether products need that type's range, as those of bfloat16 and TF32 do.
+        wide: Whether elements have exponents of their own, as bfloat16 and TF32 do.
     """
 
     groups: int
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
     dtype: type
     nudge: float | None
     exact_bits: int | None
-    in_float64: bool
+    wide: bool
 
 
 def plan(model: Model, a: Input, b: Input) -> Plan:
@@ -74,17 +75,16 @@ def plan(model: Model, a: Input, b: Input) -> Plan:
             "number, or use group_exponent='largest'."
         )
     spare = 31 - bits - above
-    # A step with a single run would have its loop merged into the accumulator's.
-    length = max(min(group, block // stride, step // 2, 8 if spare == 3 else LONGEST_RUN), 1)
-    in_float64 = 8 in (a.element.exponent_bits, b.element.exponent_bits)
+    length = max(min(group, block // stride, 8 if spare == 3 else LONGEST_RUN), 1)
+    wide = 8 in (a.element.exponent_bits, b.element.exponent_bits)
     run_bits = bits + above + length.bit_length() - 1
     rounding = model.sum_rounding if _ungrouped(model) else model.group_rounding
-    product_bits = sum(
-        n + 1 for n in (a.element.mantissa_bits, b.element.mantissa_bits, *significands)
-    )
+    fractions = [a.element.mantissa_bits, b.element.mantissa_bits, *significands]
+    product_bits = sum(fractions) + len(fractions)
+    # The adder must hold a nudged product, and a run's sum beside the total that rounds it.
     nudged_bits = max(bits + above + product_bits + 1, run_bits + 2)
     nudged = rounding == "toward_zero" and exact_bits is None and nudged_bits <= EXACT_BITS
-    short = (nudged_bits if nudged else run_bits) <= 24 and not in_float64
+    short = (nudged_bits if nudged else run_bits) <= 24 and not wide
     return Plan(
         groups=step // group,
         runs=group // length,
@@ -93,7 +93,7 @@ def plan(model: Model, a: Input, b: Input) -> Plan:
         dtype=np.int32 if run_bits <= 31 else np.float64,
         nudge=0.5 - 0.5 ** (product_bits + 1) if nudged else None,
         exact_bits=exact_bits,
-        in_float64=in_float64,
+        wide=wide,
     )
 
 
@@ -114,9 +114,10 @@ def _slab(x: Piece, model: Model, plan: Plan) -> Piece:
             per_product = per_product.reshape(batch, -1, plan.groups, rows).swapaxes(1, 2)
         return per_product.reshape(batch, plan.groups, plan.runs, plan.length, rows)
 
-    if plan.in_float64:
-        upper = (x.exact().view(np.int64) >> 32).astype(np.int32)
-        x = Piece(upper, x.exponents * 0, x.nominal)
+    if plan.wide:
+        x = Piece(x.exact(), x.exponents * 0, x.nominal)
+    if plan.adder == np.float64:
+        x = x._replace(values=(x.values.astype(np.float64).view(np.int64) >> 32).astype(np.int32))
     values, exponents, nominal = map(arrange, x)
     return materialize(Piece(values, exponents[..., :1, :], nominal))
 
@@ -135,7 +136,7 @@ def _for_group(x: Piece, model: Model) -> Array:
     if model.group_exponent == "largest":
         return x.nominal
     xp = namespace(x.values)
-    return materialize(xp.where(x.values == 0, x.nominal, x.exponents.astype(np.int16)))
+    return materialize(xp.where(_floats(x.values) == 0, x.nominal, x.exponents.astype(np.int16)))
 
 
 def _step(
@@ -144,7 +145,7 @@ def _step(
     """Adds one step's finite products. Arrays are `[batch, group, run, M, N]`."""
     xp = namespace(c)
     scales = _outer(xp.add, a.exponents, b.exponents)[:, :, :, 0]
-    of_run = _outer(xp.add, _for_group(a, model), _for_group(b, model)).max(3).astype(np.int32)
+    of_run = _outer(xp.add, _for_group(a, model), _for_group(b, model)).max(3)
     of_group = _over_axis(xp.maximum, of_run, 2)
     of_sum = _over_axis(xp.maximum, of_group, 1)
     if model.min_exponent is not None:
@@ -158,20 +159,15 @@ def _step(
         unit, rounding = of_group - model.group_bits, model.group_rounding
     else:
         unit, rounding = of_sum - model.sum_bits, model.sum_rounding
-    shift = -unit.astype(np.int64) if plan.in_float64 else (scales - unit).clip(*SHIFTS)
+    shift = (scales - unit).clip(*SHIFTS[plan.adder]).astype(f"int{np.finfo(plan.adder).bits}")
     worth = power_of_two(unit.astype(np.int64))
-    if plan.nudge and xp is jnp and watch is unwatched:
-        sums = _truncated_sums(a.values, b.values, shift, plan)
-    else:
-        products = _outer(xp.multiply, _floats(a.values), _floats(b.values))
-        aligned = products * power_of_two(shift)[:, :, :, None]
-        aligned = whole(aligned, rounding) if rounding else aligned
-        sums = _sum(aligned.astype(plan.adder), (3,)).astype(plan.dtype)
-        if watch is not unwatched:
-            exact = products * power_of_two(scales.astype(np.int64))[:, :, :, None]
-            watch("product", exact, aligned * worth[:, :, :, None])
+    if watch is not unwatched:
+        exact = _aligned(a.values, b.values, scales.astype(np.int64), None)
+        kept = _aligned(a.values, b.values, shift, rounding) * worth[:, :, :, None]
+        watch("product", exact, kept)
 
-    groups = _over_axis(xp.add, materialize(sums).astype(np.float64) * worth, 2)
+    sums = materialize(_sums(a.values, b.values, shift, rounding, plan).astype(plan.dtype))
+    groups = _over_axis(xp.add, sums.astype(np.float64) * worth, 2)
     anchor = anchor_at(of_sum)
     if not _ungrouped(model):
         groups = watch("group", groups, cut(groups, anchor, model.sum_bits, model.sum_rounding))
@@ -180,41 +176,52 @@ def _step(
     return accumulator.add_and_round(total[:, 0, 0], anchor[:, 0, 0], c, model, watch)
 
 
-def _truncated_sums(a: Array, b: Array, shift: Array, plan: Plan) -> Array:
+def _aligned(a: Array, b: Array, shift: Array, rounding: Cut | None) -> Array:
+    """Each product times `2**shift`, rounded to a whole number."""
+    products = _outer(namespace(a).multiply, _floats(a), _floats(b))
+    aligned = products * power_of_two(shift)[:, :, :, None]
+    return whole(aligned, rounding) if rounding else aligned
+
+
+def _sums(a: Array, b: Array, shift: Array, rounding: Cut | None, plan: Plan) -> Array:
+    """The sum of what `_aligned` gives for each run."""
+    if isinstance(a, np.ndarray):
+        return _aligned(a, b, shift, rounding).sum(3)
+    if plan.nudge is not None:
+        return _truncated_sums(a, b, shift, plan.nudge)
+    # Spelled out, since XLA would store each term of a float sum for a library to add.
+    pairs = zip(*(jnp.split(x, plan.length, 3) for x in (a, b)), strict=True)
+    terms = (_aligned(x, y, shift, rounding) for x, y in pairs)
+    return functools.reduce(lax.add, terms).squeeze(3)
+
+
+def _truncated_sums(a: Array, b: Array, shift: Array, nudge: float) -> Array:
     """The sums of runs of products times `2**shift`, each cut toward zero, in two FMAs apiece.
 
     XLA takes three operations to truncate a float, and five to convert it. But a product has few
     bits, so moving it toward zero by just under half a unit leaves its truncation as the nearest
     whole number. Adding that to a total whose last place is one unit does the rounding.
     """
-    assert plan.nudge is not None
-    info = jnp.finfo(plan.adder)
-    integer = np.dtype(f"int{info.bits}")
-    unit = power_of_two(-shift.astype(integer))
-    total = start = unit * (1.5 * 2.0**info.nmant)
-    nudge = (unit * -plan.nudge).view(integer)
-    a = _floats(a).astype(plan.adder)
-    sizes, signs = materialize((abs(a), jnp.where(a < 0, -1, 1).astype(plan.adder)))
-    for k in range(plan.length):
-        y = _floats(lax.index_in_dim(b, k, 3)).astype(plan.adder)
+    integer, unit, a = shift.dtype, power_of_two(-shift), _floats(a)
+    total = start = unit * (1.5 * 2.0 ** jnp.finfo(a.dtype).nmant)
+    downward = (unit * -nudge).view(integer)
+    sizes, signs = materialize((abs(a), jnp.where(a < 0, -1, 1).astype(a.dtype)))
+    for k in range(a.shape[3]):
+        y = _floats(lax.index_in_dim(b, k, 3))
         size, sign = (lax.index_in_dim(x, k, 3, keepdims=False)[..., None] for x in (sizes, signs))
-        toward_zero = (y.view(integer) & jnp.iinfo(integer).min) ^ nudge
-        total += sign * (size * y + toward_zero.view(plan.adder))
-    return (total.view(integer) - start.view(integer)).astype(plan.dtype)
+        toward_zero = (y.view(integer) & jnp.iinfo(integer).min) ^ downward
+        total += sign * (size * y + toward_zero.view(a.dtype))
+    return total.view(integer) - start.view(integer)
 
 
-def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    """Passes floats as bits. XLA would store each term of a plain sum for a library to add."""
-    if isinstance(x, np.ndarray):
-        return x.sum(axes)
-    integer = np.dtype(f"i{x.dtype.itemsize}")
-
-    def add(a: Array, b: Array) -> Array:
-        return (a.view(x.dtype) + b.view(x.dtype)).view(integer)
-
-    return lax.reduce(x.view(integer), np.array(-0.0, x.dtype).view(integer), add, axes).view(
-        x.dtype
-    )
+def _reach(a: Piece, b: Piece) -> Array:
+    """The largest nominal exponent that a product of these slabs can have."""
+    x, y = (materialize(slab.nominal.max(3)).ravel() for slab in (a, b))
+    # XLA makes a slow tree of a long reduction, unless that has two results.
+    least, length = np.int16(NO_EXPONENT), max(x.size, y.size)
+    both = [jnp.pad(t, (0, length - t.size), constant_values=least) for t in (x, y)]
+    x, y = lax.reduce(materialize(both), [least] * 2, lambda s, t: list(map(lax.max, s, t)), [0])
+    return largest(x + y)
 
 
 def _over_axis(function: Any, x: Array, axis: int) -> Array:
@@ -239,11 +246,13 @@ def _add_infinities(c: Array, a: Piece, b: Piece, model: Model) -> Array:
         doubled = power_of_two(unscaled.clip(-99, 300).astype(np.int64) + 1)
         huge = nominal + (abs(products) >= doubled) >= 128
         products = xp.where(huge & (products != 0), products * np.inf, products)
-    added = _sum(xp.where(xp.isfinite(products), 0, products), (1, 2, 3)).astype(np.float32)
+    up, down = (
+        (~bounded).any(3).any((1, 2)) for bounded in (products < np.inf, products > -np.inf)
+    )
     nan_operand = None
     if len(set(model.nans)) > 1:
         nan_operand = _outer(xp.logical_or, *(xp.isnan(t).any((1, 2, 3)) for t in (x, y)))
-    return accumulator.add_infinite(added, nan_operand, c, model)
+    return accumulator.add_infinite(up, down, nan_operand, c, model)
 
 
 def accumulate(
@@ -264,13 +273,8 @@ def accumulate(
     def step(index: Array, c: Array) -> Array:
         x, y = (_slab(operand.piece(index, size), model, steps) for operand in (a, b))
         c = accumulator.carried(c, model)
-        if branches:
-            reach = sum(largest(materialize(slab.nominal.max(3))) for slab in (x, y))
-            c = lax.cond(
-                reach >= _unusual(model), lambda: _add_infinities(c, x, y, model), lambda: c
-            )
-        else:
-            c = _add_infinities(c, x, y, model)
+        careful = functools.partial(_add_infinities, c, x, y, model)
+        c = lax.cond(_reach(x, y) >= _unusual(model), careful, lambda: c) if branches else careful()
         return _step(c, x, y, model, steps)
 
     return accumulator.last(lax.fori_loop(first, end, step, accumulator.first(c, model)))

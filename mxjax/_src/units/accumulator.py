@@ -80,13 +80,14 @@ def add_and_round(products: Array, anchor: Array, c: Array, model: Model, watch:
     return c
 
 
-def add_infinite(added: Array, nan_operand: Array | None, c: Array, model: Model) -> Array:
-    """The accumulator after the float32 sum of the products that are not finite, as in IEEE 754."""
+def add_infinite(
+    up: Array, down: Array, nan_operand: Array | None, c: Array, model: Model
+) -> Array:
+    """The accumulator after products of +inf (`up`) and -inf (`down`). A NaN counts as both."""
     xp, (invalid, from_operand) = namespace(c), _nans(model)
-    infinity = added.view(np.int32)
-    opposed = (added != 0) & (c == infinity ^ SIGN)
-    c = xp.where((added == 0) | _is_nan(c), c, infinity)
-    c = xp.where(xp.isnan(added) | opposed, invalid, c)
+    opposed = (up | (c == INF)) & (down | (c == SIGN | INF))
+    infinity = xp.where(up, np.int32(INF), np.int32(SIGN | INF))
+    c = xp.where(opposed, invalid, xp.where((up | down) & ~_is_nan(c), infinity, c))
     return c if nan_operand is None else xp.where(nan_operand, from_operand, c)
 
 

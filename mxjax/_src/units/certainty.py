@@ -40,18 +40,22 @@ def certain(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
     return _fits(lax.fori_loop(0, a.pieces(size), window, _nothing(c)), c, model)
 
 
-def all_certain(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
-    """A quick test, from each row's extremes, that a float32 matmul gives the model's bits."""
+def all_certain(a: Matrices, b: Matrices, c: Array, model: Model, branches: bool) -> Array:
+    """A quick test, from each row's extremes, that a float32 matmul gives the model's bits.
+
+    With `branches`, it reads K piece by piece, and gives up at the first that rules this out.
+    """
+    size = LONGEST_PIECE if branches else a.codes.shape[1]
 
     def summary(operand: Matrices, index: Array) -> Summary:
-        piece = _piece(operand, index, LONGEST_PIECE, model)
+        piece = _piece(operand, index, size, model)
         low, top = piece.extremes(_window(model))
         return low.min(1), top.max(1), (top - low).max(1), jnp.square(piece.exact()).sum(1)
 
     def hopeful(state: tuple[Array, Summary, Summary]) -> Array:
         index, x, y = state
         widest = _width(model) if model.group_bits is None else model.group_bits
-        return (index < a.pieces(LONGEST_PIECE)) & (largest(x[2]) + largest(y[2]) <= widest)
+        return (index < a.pieces(size)) & (largest(x[2]) + largest(y[2]) <= widest)
 
     def advance(state: tuple[Array, Summary, Summary]) -> tuple[Array, Summary, Summary]:
         index, x, y = state
@@ -63,7 +67,7 @@ def all_certain(a: Matrices, b: Matrices, c: Array, model: Model) -> Array:
     # The matmul needs operands that are normal in float32. The bound is Cauchy and Schwarz's.
     norms = [jnp.where((s[0] >= -126) & (s[1] < 126), jnp.sqrt(s[3]), jnp.inf) for s in (x, y)]
     bound = 1.001 * norms[0][:, :, None] * norms[1][:, None, :]
-    return (done == a.pieces(LONGEST_PIECE)) & ~largest(~_fits((low, top, span, bound), c, model))
+    return (done == a.pieces(size)) & ~largest(~_fits((low, top, span, bound), c, model))
 
 
 def _window(model: Model) -> int:

@@ -35,7 +35,7 @@ class Kernel:
     Examples:
         >>> import jax.numpy as jnp, mxjax as mx
         >>> a = mx.quantize(jnp.ones((1, 65536)), mx.Format("e4m3", None))
-        >>> for hardware in ("hopper", Kernel("hopper", promote_every=128)):
+        >>> for hardware in ("hopper", mx.hardware.Kernel("hopper", promote_every=128)):
         ...     print(mx.scaled_matmul(a, a.mT, hardware=hardware).item())
         16384.0
         65536.0
@@ -66,7 +66,7 @@ class Kernel:
         return self.model.evidence
 
     def can_multiply(self, a: Format, b: Format) -> bool:
-        """Whether it multiplies these formats."""
+        """Returns whether it multiplies these formats."""
         try:
             route(self, Input.of(a), Input.of(b))
         except ValueError:

@@ -25,7 +25,20 @@ def save(
     notes: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a model as JSON, with any `notes` on where it came from."""
+    """Writes a model as JSON, with any `notes` on where it came from.
+
+    Raises:
+        TypeError: If `model` is no `Model`, or JSON cannot hold the notes.
+        FileExistsError: If the path is taken, unless `overwrite` is set.
+        OSError: If the file cannot be written.
+        ValueError: If the path starts with the home of a user who does not exist.
+
+    Examples:
+        >>> import tempfile
+        >>> from mxjax import hardware
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     hardware.save(hardware.hopper.replace(sum_bits=14), f"{folder}/wider.json")
+    """
     if not isinstance(model, Model):
         raise TypeError(f"save takes a Model and then a path; got {model!r}.")
     fields = _to_json(model)
@@ -35,7 +48,20 @@ def save(
 
 
 def load(path: PathLike) -> Model:
-    """Reads a model that `save` or `mxjax probe fit` wrote. One that was edited is `"inferred"`."""
+    """Returns the model that `save` or `mxjax probe fit` wrote. An edited one is `"inferred"`.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If it is not a whole model file, or needs a newer mxjax.
+
+    Examples:
+        >>> import tempfile
+        >>> from mxjax import hardware
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     hardware.save(hardware.ada, f"{folder}/ada.json")
+        ...     print(hardware.load(f"{folder}/ada.json"))
+        ada (silicon)
+    """
     with open(os.path.expanduser(path), "rb") as file:
         text = file.read(LARGEST_FILE)
     try:

@@ -21,16 +21,19 @@ class Tiles(NamedTuple):
     Attributes:
         outputs: Results per tile. A CPU's step should stay in its cache.
         longest: Rows per side.
-        branches: Whether a step may skip work. A GPU would wait for its host at each branch.
+        ideal: Results per tile of the ideal sum, and elements of each operand that it decodes.
+        branches: Whether a loop may look for work to skip. A GPU would wait for its host each time.
     """
 
     outputs: int
     longest: int
+    ideal: int
     branches: bool
 
 
-CPU_TILES, LARGE_TILES = Tiles(1 << 17, 1 << 10, True), Tiles(1 << 25, 1 << 16, False)
-IDEAL_ELEMENTS = 1 << 20  # Of each operand, decoded at once.
+# A row of 1,024 would put all of a run in one set of the cache.
+CPU_TILES = Tiles(outputs=3 << 16, longest=1000, ideal=1 << 20, branches=True)
+LARGE_TILES = Tiles(outputs=1 << 25, longest=1 << 16, ideal=1 << 24, branches=False)
 SHORTCUT_PRODUCTS = 1 << 24  # Fewer take under 2 ms in steps, and are not worth more compiling.
 SHORTCUT_BITS = 6  # Products of wider elements are hardly ever all certain.
 SHORTCUT_REUSE = 24  # With fewer products per element, the test costs more than the steps.
@@ -53,7 +56,7 @@ def multiply(
     if c.shape[2] < min(c.shape[1], 64):  # Vectors run along N, and the arithmetic is symmetric.
         return multiply(b, a, c.mT, route and route.mirrored, tiles, length).mT
     if route is None:
-        bits = by_tiles(ideal, a, b, c, 1 << 20, max(IDEAL_ELEMENTS // a.length, 128))
+        bits = by_tiles(ideal, a, b, c, tiles.ideal, max(tiles.ideal // a.length, 128))
         return jnp.where(bits & floats.MAGNITUDE > floats.INF, floats.NAN, bits)
 
     def plain() -> Array:
@@ -71,7 +74,7 @@ def multiply(
     fine = max(a.input.element.bits, b.input.element.bits) > SHORTCUT_BITS
     if small or fine or any(route.late):
         return stepwise()
-    return lax.cond(certainty.all_certain(a, b, c, route.unit), plain, stepwise)
+    return lax.cond(certainty.all_certain(a, b, c, route.unit, tiles.branches), plain, stepwise)
 
 
 def certain_outputs(a: Matrices, b: Matrices, c: Array, model: Model, tiles: Tiles) -> Array:

@@ -79,7 +79,7 @@ class Matrices:
         """From codes that are not padded yet."""
         length = codes.shape[1]
         padded = resize(codes, 1, math.ceil(length / LONGEST_PIECE) * LONGEST_PIECE)
-        return cls(materialize(padded), scales, input, signed, length)
+        return cls(padded, scales, input, signed, length)
 
     def pieces(self, size: int) -> int:
         """How many pieces of `size` cover K."""
@@ -94,7 +94,8 @@ class Matrices:
         element, block, _ = self.input
         stored, scales = lax.dynamic_slice_in_dim(self.codes, index * size, size, 1), None
         if self.scales is not None and block is not None:
-            scales = self.scales.take((index * size + jnp.arange(size)) // block, 1, mode="clip")
+            starts = index * size + jnp.arange(0, size, math.gcd(size, block))
+            scales = self.scales.take(starts // block, 1, mode="clip")
         # A slice that joined the loops that follow would keep them from being vectorised.
         stored, scales = materialize((stored, scales))
         sign, magnitude = codes.decode(stored, element)
@@ -106,7 +107,8 @@ class Matrices:
             values, exponents = jnp.where(usual, significand, values), (normal >> 23) - 127
             own -= exponents
         elif scales is not None:
-            factor, exponents = Scales(self.input.format, scales.astype(jnp.int32)).factors()
+            scales = jnp.repeat(scales.astype(jnp.int32), size // scales.shape[1], 1)
+            factor, exponents = Scales(self.input.format, scales).factors()
             values *= factor if self.signed else jnp.abs(factor)
         nominal = jnp.where(values == 0, NO_EXPONENT, own + exponents)
         nominal = jnp.where(jnp.isfinite(values), nominal, NOT_FINITE)

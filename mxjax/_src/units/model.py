@@ -90,6 +90,15 @@ class Model:
         operand_nan_bits: The pattern where an element or a scale is NaN, if that has its own.
         keeps_c_nan: Whether a NaN accumulator keeps its payload, until a step makes another NaN.
         paths: Other models, each of which takes over for the inputs that it lists.
+
+    Raises:
+        ValueError: If a parameter is unknown or out of range, or contradicts another.
+
+    Examples:
+        >>> from mxjax import hardware
+        >>> adder = {"products_per_step": 8, "sum_bits": 20, "c_bits": 20}
+        >>> print(hardware.Model(name="mine", inputs=hardware.hopper.inputs, **adder))
+        mine (inferred)
     """
 
     name: str
@@ -166,10 +175,13 @@ class Model:
                 )
 
     def replace(self, **changes: Any) -> "Model":
-        """A model with other parameters, in its paths too unless `paths` is given.
+        """Returns a model with other parameters, in its paths too unless `paths` is given.
 
         Its evidence is `"inferred"`, unless only the device's own `modes` change. A path for 16-bit
-        or TF32 operands that cannot take the changes is left out; any other such path is an error.
+        or TF32 operands that cannot take the changes is left out.
+
+        Raises:
+            ValueError: If the model, or any other path, cannot take the changes.
 
         Examples:
             >>> from mxjax import hardware
@@ -189,11 +201,15 @@ class Model:
         return attested(self.evidence, model, self.modes) if only_modes else model
 
     def can_multiply(self, a: Format, b: Format) -> bool:
-        """Whether the unit has an instruction for these formats."""
+        """Returns whether the unit has an instruction for these formats."""
         return find_unit(self, *seen_by_unit(Input.of(a), Input.of(b))) is not None
 
     def path(self, a: Format, b: Format) -> "Model":
-        """The model that multiplies these formats. If none does, the error lists what can."""
+        """Returns the model that multiplies these formats.
+
+        Raises:
+            ValueError: If none does. The message lists what can be multiplied.
+        """
         inputs = seen_by_unit(Input.of(a), Input.of(b))
         if (unit := find_unit(self, *inputs)) is None:
             raise ValueError(refusal(self, *inputs))
