@@ -9,9 +9,10 @@
 
 Examples:
     >>> import jax.numpy as jnp, mxjax as mx
-    >>> print(SCALE_RULES["floor"](jnp.array([[1.0, 13.0]]), mx.Format("e2m1")))
+    >>> from mxjax import stages
+    >>> print(stages.SCALE_RULES["floor"](jnp.array([[1.0, 13.0]]), mx.Format("e2m1")))
     [2.]
-    >>> mx.Quantizer("nvfp4", MsEden(run=64), gradient=SmoothStep(k=3))
+    >>> mx.Quantizer("nvfp4", stages.MsEden(run=64), gradient=stages.SmoothStep(k=3))
     Quantizer('nvfp4', scale_rule=MsEden(run=64), gradient=SmoothStep(k=3, limit=3))
 """
 

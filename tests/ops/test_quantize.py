@@ -3,11 +3,13 @@
 import functools
 from fractions import Fraction
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 import mxjax as mx
+from mxjax._src.formats import floats
 from tests import reference
 from tests.ops import sweeps
 from tests.support import (
@@ -161,3 +163,23 @@ def test_headroom():
 def test_quantising_twice_keeps_the_values(rule):
     once = mx.fake_quantize(normal(64, 128), mx.Quantizer("mxfp4", rule))
     assert_same_bits(mx.fake_quantize(once, mx.Quantizer("mxfp4", rule)), once)
+
+
+@pytest.mark.parametrize("rounding", [quick_if(r == "nearest_even", r) for r in ROUNDINGS])
+def test_search_settles_ties_and_near_ties_exactly(rounding):
+    """Few values on a coarse grid tie under several scales, and one last place then decides."""
+    rng = np.random.default_rng(2)
+    x = np.float32(rng.integers(1, 25, (40, 16)) * (rng.random((40, 16)) < 0.15))
+    nudged = x.view(np.int32) + (x > 0) * rng.integers(-1, 2, x.shape, np.int32)
+    x = np.vstack([x, nudged.view(np.float32)])
+    check_against_reference(x, "nvfp4", rule="search", rounding=rounding, g=np.float32(1 / 16))
+
+
+@pytest.mark.parametrize("moderate", [True, quick_if(False, False)])
+def test_a_quotient_for_a_codebook_is_rounded_once(moderate):
+    rng = np.random.default_rng(3)
+    x, y = np.ldexp(rng.uniform(1, 2, (2, 2**16)), rng.integers(-30, 30, (2, 2**16))).astype("f4")
+    x[::2] = np.nextafter(y[::2] * 4, rng.choice(np.float32([0, np.inf]), 2**15))
+    divide = jax.jit(functools.partial(floats.rounded_quotient, moderate=moderate))
+    with jax.numpy_dtype_promotion("standard"):
+        assert_same_bits(divide(x.view(np.int32), y), (x / y).view(np.int32))

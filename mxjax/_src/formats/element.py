@@ -27,8 +27,12 @@ class Element:
         signed: Whether there is a sign bit. Only scales go without.
         twos_complement: Whether negative values are stored as integers store them.
 
+    Raises:
+        ValueError: If a width or the bias is out of range, or no codes are left for `specials`.
+
     Examples:
-        >>> Element(1, 2).max, Element.integer(4).max
+        >>> import mxjax as mx
+        >>> mx.Element(1, 2).max, mx.Element.integer(4).max
         (3.5, 1.75)
     """
 
@@ -68,15 +72,19 @@ class Element:
 
     @classmethod
     def integer(cls, bits: int) -> "Element":
-        """The symmetric integers of `bits` bits, divided by `2**(bits - 2)` as in MXINT8."""
+        """Returns the symmetric integers of `bits` bits, over `2**(bits - 2)` as in MXINT8."""
         return cls(1, bits - 2, bias=1, twos_complement=True)
 
     @staticmethod
     def codebook(values: Any) -> "Element":
-        """The element whose codes stand for these 2 to 256 values, in rising order.
+        """Returns the element whose codes stand for these values, in rising order.
+
+        Raises:
+            ValueError: Unless there are 2 to 256 different finite values, of moderate size.
 
         Examples:
-            >>> Element.codebook([-1, -0.4, 0, 0.3, 1]).bits
+            >>> import mxjax as mx
+            >>> mx.Element.codebook([-1, -0.4, 0, 0.3, 1]).bits
             3
         """
         return Codebook(values)
@@ -123,7 +131,7 @@ class Element:
         return self.value(self.max_code)
 
     def value(self, magnitude: int) -> float:
-        """What a finite code without its sign is worth."""
+        """Returns what a finite code without its sign is worth."""
         binade = max((magnitude >> self.mantissa_bits) - 1, 0)
         steps = magnitude - (binade << self.mantissa_bits)
         return math.ldexp(steps, self.emin + binade - self.mantissa_bits)
@@ -142,11 +150,11 @@ class Element:
         return np.concatenate([-values[:0:-1], values]) if self.signed else values
 
     def neighbours(self, x: Array) -> tuple[Array, Array]:
-        """The ends of the `grid`'s interval that holds each of `x`, or that is nearest to it.
+        """Returns the ends of the `grid`'s interval that holds each of `x`, or is nearest to it.
 
         Examples:
-            >>> import jax.numpy as jnp
-            >>> print(*Element(2, 1).neighbours(jnp.array([-0.7, 3.0, 9.0])))
+            >>> import jax.numpy as jnp, mxjax as mx
+            >>> print(*mx.Element(2, 1).neighbours(jnp.array([-0.7, 3.0, 9.0])))
             [-1.  3.  4.] [-0.5  4.   6. ]
         """
         grid = self.grid

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from mxjax._src.xla.cuda import inside, on_cuda
+from mxjax._src.xla.cuda import inside, on_cuda, repeated
 from mxjax._src.xla.fusion import materialize
 
 SIGN = -(1 << 31)
@@ -20,7 +20,7 @@ MAX_FINITE = 0x7F7FFFFF
 INF = 0x7F800000
 NAN = 0x7FC00000
 LARGEST_QUOTIENT = (127 + 100) << 23  # 2^100, which is beyond every element.
-# Under such a tensor scale, products are normal, and a subnormal value rounds to zero.
+# Under such a scale, products are normal, and a subnormal value rounds to zero.
 MODERATE = 2.0**-60, 2.0**40
 
 
@@ -167,7 +167,7 @@ def divide(magnitude: Array, short: Array, long: Array, *, precise: bool, modera
             dividend * materialize(jnp.where(short > 0, inverse, 0).astype(jnp.float32))
         )
     else:
-        short = inside(short, magnitude)
+        short = short if moderate else repeated(short, magnitude)
         quotient = to_bits(dividend * jnp.where(short > 0, 1 / (short * significand), 0))
     # The nearest boundary, times `short`, times 12 bits of the significand, is exact in float32.
     boundary = (quotient + (1 << 15)) & -(1 << 16)
@@ -178,9 +178,9 @@ def divide(magnitude: Array, short: Array, long: Array, *, precise: bool, modera
     return jnp.where((quotient - boundary) * side > 0, quotient, beside) if precise else beside
 
 
-def rounded_quotient(magnitude: Array, long: Array) -> Array:
+def rounded_quotient(magnitude: Array, long: Array, *, moderate: bool) -> Array:
     """The float32 nearest to `magnitude / long`, if that lies from 2^-125 to 2^99. Over 0, 0."""
-    dividend, significand = map(to_bits, _balanced(magnitude, long))
+    dividend, significand = map(to_bits, _balanced(magnitude, long, moderate))
     above, below = ((x & (MIN_NORMAL - 1)) | MIN_NORMAL for x in (dividend, significand))
     above = jnp.where(above < below, 2 * above, above)
     # Long division, from an estimate that is a little short. Only the remainder's low bits count.
@@ -193,7 +193,7 @@ def rounded_quotient(magnitude: Array, long: Array) -> Array:
     return jnp.where(to_bits(inside(long, magnitude)) > 0, binade + (whole - MIN_NORMAL), 0)
 
 
-def _balanced(magnitude: Array, long: Array, moderate: bool = False) -> tuple[Array, Array]:
+def _balanced(magnitude: Array, long: Array, moderate: bool) -> tuple[Array, Array]:
     """A dividend and a divisor, both over the divisor's binade. The first stays normal."""
     significand, exponent = _split(inside(long, magnitude))
     if not (moderate or on_cuda()):

@@ -33,10 +33,14 @@ class Format:
             `"float16"`, or any small float as an `Element` or its name.
         tensor_scale: Whether a float32 scale stands above the blocks.
 
+    Raises:
+        ValueError: If a name is unknown, or the element, the block and the scales do not fit.
+
     Examples:
-        >>> Format("e2m1", block=16, scale="e4m3", tensor_scale=True).name
+        >>> import mxjax as mx
+        >>> mx.Format("e2m1", block=16, scale="e4m3", tensor_scale=True).name
         'nvfp4'
-        >>> Format(Element.integer(4), block=64).bits_per_value
+        >>> mx.Format(mx.Element.integer(4), block=64).bits_per_value
         4.125
     """
 
@@ -83,7 +87,7 @@ class Format:
         return self.block[-1] if isinstance(self.block, tuple) else self.block
 
     def along(self, axis: int) -> "Format":
-        """The format of the vectors along axis -1 or -2, in which a tile is many blocks."""
+        """Returns the format of the vectors along axis -1 or -2, in which a tile is many blocks."""
         block = self.block
         return dataclasses.replace(self, block=block[axis]) if isinstance(block, tuple) else self
 

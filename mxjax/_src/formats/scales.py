@@ -55,7 +55,7 @@ class Scales(NamedTuple):
         prescale: While quantising under E8M0 scales: what the tensor scale undoes.
         value: The block scales as float32, if they need no decoding. A GPU may repeat them for
             each element.
-        moderate: Whether the tensor scales are known to be within `floats.MODERATE`.
+        moderate: Promises that none of them is `extreme`.
     """
 
     format: Format
@@ -88,6 +88,18 @@ class Scales(NamedTuple):
         if self.value is None:
             return inside(self.block, elements) > exponent + 127
         return self.value > 2.0**exponent
+
+    def extreme(self) -> Array | None:
+        """Which float32 factors are beyond `floats.MODERATE`; `None` if it does not matter."""
+        format, (low, high) = self.format, map(bits_of, floats.MODERATE)
+        if format.wide or format.power_of_two or format.narrow == (self.tensor is None):
+            return None
+        if self.tensor is not None:
+            return (to_bits(self.tensor) <= low) | (to_bits(self.tensor) >= high)
+        bits, grid = to_bits(self.block_value()), format.element.grid
+        if abs(grid[grid != 0]).min() < 2.0**-22:  # Only a codebook has such values.
+            return None
+        return (bits != 0) & ((bits <= low) | (bits >= high))
 
     @property
     def plain(self) -> bool:
@@ -154,9 +166,9 @@ class Scales(NamedTuple):
             long = self.inside(magnitude).block_value()
             if not table:
                 short = (to_bits(inside(long, magnitude)) > 0).astype(jnp.float32)
-                return floats.divide(magnitude, short, long, precise=False, moderate=False)
+                return floats.divide(magnitude, short, long, precise=False, moderate=self.moderate)
             if 0 in format.element.grid:  # Tiny quotients then all round alike.
-                return floats.rounded_quotient(magnitude, long)
+                return floats.rounded_quotient(magnitude, long, moderate=self.moderate)
         divisor = self.wide_block() * self.wide_tensor()
         inverse = materialize(jnp.where(divisor > 0, 1 / divisor, 0))
         quotient = floats.to_float64(magnitude) * inverse

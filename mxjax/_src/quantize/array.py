@@ -12,12 +12,19 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mxjax._src.formats import Element, Format, as_format, packing
+from mxjax._src.formats import Format, as_format, packing
 from mxjax._src.formats.element import E8M0
 from mxjax._src.formats.format import format_from_fields
 from mxjax._src.formats.scales import Scales, storage
 from mxjax._src.quantize import packed
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
+from mxjax._src.quantize.given import (
+    checked_codes,
+    checked_ml_dtype,
+    checked_scale_codes,
+    checked_tensor_scale,
+    viewed_as_codes,
+)
 from mxjax._src.quantize.packed import Packed
 from mxjax._src.quantize.shuffles import shuffled, unshuffled
 from mxjax._src.quantize.slicing import sliced
@@ -43,6 +50,11 @@ class MXArray:
         format: The `Format`.
         axis: The blocked axis, counted from the end.
         length: The number of elements along that axis.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> mx.quantize(jnp.ones(32), "mxfp4")
+        MXArray(mxfp4[32], axis=-1, 17 bytes)
     """
 
     data: Array
@@ -61,7 +73,7 @@ class MXArray:
         axis: int = -1,
         tensor_scale: ArrayLike | None = None,
     ) -> "MXArray":
-        """Packs existing codes.
+        """Returns the array that has these codes.
 
         Args:
             codes: One element code per value, in the low bits of an integer.
@@ -71,8 +83,13 @@ class MXArray:
             axis: The axis along which blocks run.
             tensor_scale: A multiplier for the tensor or for each row, where the format has one.
 
+        Raises:
+            TypeError: If the codes are not integers.
+            ValueError: If a code is out of range, or the shapes do not fit each other.
+
         Examples:
-            >>> MXArray.from_codes(np.arange(8), np.array([127]), "mxfp4")
+            >>> import numpy as np, mxjax as mx
+            >>> mx.MXArray.from_codes(np.arange(8), np.array([127]), "mxfp4")
             MXArray(mxfp4[8], axis=-1, 5 bytes)
         """
         format = as_format(format)
@@ -80,7 +97,7 @@ class MXArray:
         blocks = Blocks(codes.shape, format, checked_axis(axis, codes.shape, format))
         array = cls(
             _store_jitted(codes, format.element.bits, blocks.axis),
-            None if scales is None else _scale_codes(scales, format.scale or E8M0),
+            None if scales is None else checked_scale_codes(scales, format.scale or E8M0),
             checked_tensor_scale(tensor_scale, blocks),
             format,
             blocks.axis,
@@ -98,11 +115,16 @@ class MXArray:
         axis: int = -1,
         tensor_scale: ArrayLike | None = None,
     ) -> "MXArray":
-        """As `from_codes`, for elements and scales of the matching ml_dtypes types."""
+        """Returns what `from_codes` does, for elements and scales of their ml_dtypes types.
+
+        Raises:
+            TypeError: If a type is not the format's.
+            ValueError: If ml_dtypes has no such type, or the shapes do not fit each other.
+        """
         format = as_format(format)
         if scales is not None and format.scale is not None:
-            scales = _view_as_codes("scales", scales, format.scale)
-        codes = _view_as_codes("elements", elements, format.element)
+            scales = viewed_as_codes("scales", scales, format.scale)
+        codes = viewed_as_codes("elements", elements, format.element)
         return cls.from_codes(codes, scales, format, axis, tensor_scale)
 
     @classmethod
@@ -117,7 +139,7 @@ class MXArray:
         shuffle: Tiling | str | None = None,
         length: int | None = None,
     ) -> "MXArray":
-        """The array that a kernel's bytes stand for. They may be NumPy's, JAX's or PyTorch's.
+        """Returns the array that a kernel's bytes stand for: NumPy's, JAX's or PyTorch's.
 
         Args:
             data: Elements packed along `axis`, lowest bits first: bytes, `float4_e2m1fn_x2`, the
@@ -136,7 +158,8 @@ class MXArray:
             ValueError: If the shapes do not fit each other.
 
         Examples:
-            >>> q = MXArray.from_packed(np.uint8([0x21, 0xF3]), np.uint8([127]), "mxfp4")
+            >>> import numpy as np, mxjax as mx
+            >>> q = mx.MXArray.from_packed(np.uint8([0x21, 0xF3]), np.uint8([127]), "mxfp4")
             >>> print(q.codes, q.to_packed().data)
             [ 1  2  3 15] [ 33 243]
         """
@@ -166,14 +189,18 @@ class MXArray:
         return array
 
     def to_packed(self, shuffle: Tiling | str | None = None, *, torch: bool = False) -> Packed:
-        """`data`, `scales` and `tensor_scale` as a kernel takes them. It undoes `from_packed`.
+        """Returns `data`, `scales` and `tensor_scale` as a kernel takes them, for `from_packed`.
 
         Args:
             shuffle: As for `from_packed`. The scales get that library's shape, padded with zeros.
             torch: Whether to give PyTorch tensors, with FP4 as `float4_e2m1fn_x2`, and not JAX's.
 
+        Raises:
+            ValueError: If the shuffle is unknown, or there are no scales to shuffle.
+
         Examples:
-            >>> q = MXArray.from_codes(np.zeros((64, 256), int), np.full((64, 8), 127), "mxfp4")
+            >>> import jax.numpy as jnp, mxjax as mx
+            >>> q = mx.quantize(jnp.ones((64, 256)), "mxfp4")
             >>> print(*(part.shape for part in q.to_packed("aiter")[:2]))
             (64, 128) (2, 256)
         """
@@ -197,14 +224,17 @@ class MXArray:
         return Packed(to_torch(parts.data, pairs), *jax.tree.map(to_torch, parts[1:]))
 
     def to_ml_dtypes(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The elements and the block scales, as NumPy arrays of their ml_dtypes types.
+        """Returns the elements and the block scales, as NumPy arrays of their ml_dtypes types.
 
         MXINT8 elements are int8, 64 times their value. `tensor_scale` is float32 already.
+
+        Raises:
+            ValueError: If ml_dtypes has no type for either.
         """
-        elements = np.asarray(self.codes).view(_ml_dtype(self.format.element))
+        elements = np.asarray(self.codes).view(checked_ml_dtype(self.format.element))
         if self.format.scale is None:
             return elements, None
-        return elements, np.asarray(self.scales).view(_ml_dtype(self.format.scale))
+        return elements, np.asarray(self.scales).view(checked_ml_dtype(self.format.scale))
 
     @property
     def codes(self) -> Array:
@@ -217,11 +247,11 @@ class MXArray:
         return None if self.scales is None else _scale_values(self.scales, self.format)
 
     def __getitem__(self, index: Any) -> "MXArray":
-        """A part, still packed. Blocked axes take slices of whole blocks.
+        """Returns a part, still packed. Blocked axes take slices of whole blocks.
 
         Examples:
-            >>> from mxjax import quantize
-            >>> quantize(jnp.ones((8, 128)), "mxfp4")[2:4, 64:]
+            >>> import jax.numpy as jnp, mxjax as mx
+            >>> mx.quantize(jnp.ones((8, 128)), "mxfp4")[2:4, 64:]
             MXArray(mxfp4[2,64], axis=-1, 68 bytes)
         """
         self.check()
@@ -304,77 +334,9 @@ _codes_jitted = jax.jit(
 )
 
 
-def checked_tensor_scale(tensor_scale: ArrayLike | None, blocks: Blocks) -> Array | None:
-    """A caller's tensor scale as float32, once it is known to fit the tensor."""
-    if tensor_scale is None:
-        return None
-    if not blocks.format.tensor_scale:
-        raise ValueError(
-            f"{blocks.format.name} has no tensor scale. Leave tensor_scale out, or use a format "
-            "that has one, such as nvfp4."
-        )
-    given = from_torch(tensor_scale)
-    shape = np.shape(given)
-    stacks = [
-        blocks.shape[:n] for n in range(len(blocks.shape) + min(blocks.axis, *blocks.axes, 0) + 1)
-    ]
-    if shape == (1,) and shape not in (*stacks, blocks.rows_shape):
-        given, shape = np.reshape(given, ()), ()
-    if shape not in stacks and (blocks.format.tiled or shape != blocks.rows_shape):
-        rows = "" if blocks.format.tiled else f", or one per row with shape {blocks.rows_shape}"
-        raise ValueError(f"tensor_scale must be a scalar{rows}; got shape {shape}.")
-    if isinstance(given, jax.core.Tracer):
-        return given.astype(jnp.float32)
-    values = np.asarray(given, np.float32)
-    if not np.all((values > 0) & (values < np.inf)):
-        raise ValueError(f"tensor_scale must be positive and finite; got {tensor_scale}.")
-    return jnp.asarray(values)
-
-
 @functools.partial(jax.jit, static_argnums=1)
 def _scale_values(codes: Array, format: Format) -> Array:
     return Scales(format, codes.astype(jnp.int32)).block_value()
-
-
-def _scale_codes(scales: Any, scale: Element) -> Array:
-    dtype, scales = storage(scale), from_torch(scales)
-    if dtype.itemsize > 1 and getattr(scales, "dtype", None) == _ml_dtype(scale):
-        scales = scales.view(dtype)
-    return checked_codes("scales", scales, 8 * dtype.itemsize)
-
-
-def checked_codes(what: str, codes: Any, bits: int) -> Array:
-    """A caller's codes as unsigned integers, once they are known to fit in `bits`."""
-    codes = codes if isinstance(codes, Array) else np.asarray(from_torch(codes))
-    if not jnp.issubdtype(codes.dtype, jnp.integer):
-        raise TypeError(
-            f"{what} must be integer codes; got {codes.dtype}. Use MXArray.from_ml_dtypes for "
-            "typed elements, or quantize for values."
-        )
-    dtype = np.dtype(f"u{(bits + 7) // 8}")
-    if isinstance(codes, jax.core.Tracer):
-        return codes.astype(dtype) & dtype.type((1 << bits) - 1)
-    if codes.size and not 0 <= int(codes.min()) <= int(codes.max()) < 1 << bits:
-        raise ValueError(
-            f"{what} must lie from 0 to {(1 << bits) - 1}, one code per entry; got values from "
-            f"{codes.min()} to {codes.max()}. Unpack packed bytes, and view signed ones as uint8."
-        )
-    return jnp.asarray(codes.astype(dtype))
-
-
-def _ml_dtype(element: Element) -> np.dtype:
-    if (dtype := packed.ml_dtype(element)) is None:
-        raise ValueError(f"ml_dtypes has no type for {element.name}. Use codes and from_codes.")
-    return dtype
-
-
-def _view_as_codes(what: str, values: Any, element: Element) -> Any:
-    values = values if isinstance(values, jax.core.Tracer) else np.asarray(from_torch(values))
-    if values.dtype != _ml_dtype(element):
-        raise TypeError(f"This format's {what} are {_ml_dtype(element)}; got {values.dtype}.")
-    if isinstance(values, np.ndarray) or element.bits >= 8:
-        return values.view(storage(element))
-    return jax.lax.bitcast_convert_type(values, jnp.uint4)
 
 
 def _from_json(text: bytes) -> tuple[Format, int, int]:

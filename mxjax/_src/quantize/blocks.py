@@ -10,7 +10,7 @@ from mxjax._src.formats import Format
 from mxjax._src.formats.floats import INF, finite
 from mxjax._src.formats.packing import join_axes, split_axis
 from mxjax._src.xla.cuda import on_cuda
-from mxjax._src.xla.reductions import flagged_maximum, largest_magnitude, wide_sum
+from mxjax._src.xla.reductions import flagged_maximum, integer_sum, largest_magnitude, wide_sum
 
 
 def checked_axis(axis: int, shape: tuple[int, ...], format: Format | None = None) -> int:
@@ -109,8 +109,8 @@ class Blocks:
         return largest, jnp.where(found & 1 == 0, largest, INF)
 
     def sum(self, x: Array) -> Array:
-        """The sum of each block of a float64 split view."""
-        return wide_sum(x, self.within)
+        """The sum of each block of a float64 or int32 split view."""
+        return (integer_sum if x.dtype == jnp.int32 else wide_sum)(x, self.within)
 
     def flatten(self, x: Array) -> Array:
         """A split view as `[*scales_shape, values in a block]`."""

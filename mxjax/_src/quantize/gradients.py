@@ -29,12 +29,19 @@ class SmoothStep:
 
     With `t` the distance from their middle, over half of theirs, it is `t**(1/k - 1) / k`, but at
     most `limit`. Beyond the elements' range it is zero.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> from mxjax import stages
+        >>> mx.Quantizer("mxfp4", gradient=stages.SmoothStep(k=3))
+        Quantizer('mxfp4', gradient=SmoothStep(k=3, limit=3))
     """
 
     k: float = 5
     limit: float = 3
 
     def __call__(self, scaled: Array, element: Element) -> Array:
+        """Returns the factor on the derivative of each value, which is over its scales."""
         low, high = element.neighbours(scaled)
         t = jnp.abs(2 * scaled - low - high) / (high - low)
         slope = jnp.minimum(t ** (1 / self.k - 1) / self.k, self.limit)
@@ -47,13 +54,20 @@ class LearnedStep:
 
     Values get `clip`'s gradient. A scale gets the usual one, over the square root of the number of
     values that it serves times the largest element.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> from mxjax import stages
+        >>> mx.Quantizer("mxfp4", gradient=stages.LearnedStep())
+        Quantizer('mxfp4', gradient='lsq')
     """
 
     def __call__(self, scaled: Array, element: Element) -> Array:
+        """Returns whether each value, which is over its scales, gets a gradient."""
         return clip(scaled, element)
 
     def of_scale(self, scaled: Array, rounded: Array, format: Format) -> Array:
-        """The derivative of each decoded value by its block's scale."""
+        """Returns the derivative of each decoded value by its block's scale."""
         slope = rounded - jnp.where(clip(scaled, format.element), scaled, 0)
         return slope / math.sqrt(int(np.prod(format.block or 1)) * format.element.max)
 

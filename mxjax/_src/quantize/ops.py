@@ -12,8 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxjax._src.formats.floats import from_bits
 from mxjax._src.quantize import gradients, plugins
-from mxjax._src.quantize.array import MXArray, checked_tensor_scale
+from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import Blocks, align_leading, checked_axis
+from mxjax._src.quantize.given import checked_tensor_scale
 from mxjax._src.quantize.noise import Seeds, checked_key, checked_seeds
 from mxjax._src.quantize.parts import decode, decode_on_cpu, encode, round_trip, round_trip_on_cpu
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
@@ -51,9 +52,17 @@ def quantize(
         scales: Block scales as floats, shaped like `scale_values`, in place of the rule's. Each is
             rounded to the nearest of its type. One that is not positive and finite gives NaN.
 
+    Returns:
+        An `MXArray` of `x`'s shape. A block that holds NaN or infinity gets the NaN scale.
+
+    Raises:
+        TypeError: If `x`, `key` or `scales` has another type.
+        ValueError: If the quantiser lacks a key, an option cannot apply, or a shape does not fit.
+
     Examples:
-        >>> q = quantize(jnp.array([0.4, -1.0, 2.6, 7.0]), "mxfp4")
-        >>> print(q.codes, q.scales, dequantize(q))
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> q = mx.quantize(jnp.array([0.4, -1.0, 2.6, 7.0]), "mxfp4")
+        >>> print(q.codes, q.scales, mx.dequantize(q))
         [ 1 10  5  7] [127] [ 0.5 -1.   3.   6. ]
     """
     args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale, scales)
@@ -74,15 +83,19 @@ def fake_quantize(
     tensor_scale: ArrayLike | None = None,
     scales: ArrayLike | None = None,
 ) -> Array:
-    """`dequantize(quantize(x, ...), x.dtype)` in one step, with a straight-through gradient.
+    """Returns `dequantize(quantize(x, ...), x.dtype)`, with a straight-through gradient.
 
     The arguments are those of `quantize`. It is differentiable in given `scales`, as
     learned step sizes need; all other scales count as constants.
 
+    Raises:
+        TypeError: If `x`, `key` or `scales` has another type.
+        ValueError: If the quantiser lacks a key, an option cannot apply, or a shape does not fit.
+
     Examples:
-        >>> import jax
-        >>> clip = Quantizer("mxfp4", gradient="clip")
-        >>> print(jax.grad(lambda x: fake_quantize(x, clip).sum())(jnp.array([0.4, 7.0])))
+        >>> import jax, jax.numpy as jnp, mxjax as mx
+        >>> clip = mx.Quantizer("mxfp4", gradient="clip")
+        >>> print(jax.grad(lambda x: mx.fake_quantize(x, clip).sum())(jnp.array([0.4, 7.0])))
         [1. 0.]
     """
     args, params = _checked(x, quantizer, axis, key, seeds, tensor_scale, scales)
@@ -90,10 +103,19 @@ def fake_quantize(
 
 
 def dequantize(array: MXArray, dtype: DTypeLike = jnp.float32) -> Array:
-    """The values of a quantised array.
+    """Returns the values of a quantised array.
 
     They are computed in float32, exactly unless there is a tensor scale. As bfloat16 or float16
     they are then rounded to nearest, and saturate.
+
+    Raises:
+        TypeError: If `array` is no `MXArray`, or `dtype` is another type.
+        ValueError: If the array's leaves no longer fit each other.
+
+    Examples:
+        >>> import jax.numpy as jnp, mxjax as mx
+        >>> print(mx.dequantize(mx.quantize(jnp.array([0.4, -1.0, 2.6, 7.0]), "mxfp4")))
+        [ 0.5 -1.   3.   6. ]
     """
     if not isinstance(array, MXArray):
         raise TypeError(f"dequantize takes an MXArray from quantize; got {type(array).__name__}.")
@@ -195,10 +217,19 @@ def derivative(*args: Any, quantizer: Quantizer | None, axis: int) -> Array | No
     """The estimator's factor or mask for each value, given `encode`'s arguments; `None` for 1."""
     if quantizer is None or quantizer.estimator is gradients.identity:
         return None
-    scaled = _scaled_p(*args, quantizer=quantizer, axis=axis)[0]
-    return plugins.call(
-        "gradient", quantizer.estimator, scaled.shape, scaled, quantizer.format.element
-    )
+    if isinstance(quantizer.gradient, str):
+        return _factor_p(*args, quantizer=quantizer, axis=axis)[0]
+    # A user's function stays outside any primitive, so it may close over traced values.
+    return _estimated(_scaled_p(*args, quantizer=quantizer, axis=axis)[0], quantizer)
+
+
+def _estimated(scaled: Array, quantizer: Quantizer) -> Array:
+    element = quantizer.format.element
+    return plugins.call("gradient", quantizer.estimator, scaled.shape, scaled, element)
+
+
+def _factor(*args: Any, quantizer: Quantizer, axis: int) -> Array:
+    return _estimated(_scaled(*args, quantizer=quantizer, axis=axis)[0], quantizer)
 
 
 def weighted(dot: Array, factor: Array | None) -> Array:
@@ -241,3 +272,4 @@ fake_quantize_p = Primitive(
 dequantize_p = Primitive("mx_dequantize", decode, dequantize_tangent, cpu=decode_on_cpu)
 _tensor_scale_p = Primitive("mx_tensor_scale", common_tensor_scale, once=True)
 _scaled_p = Primitive("mx_scaled", _scaled, once=True)
+_factor_p = Primitive("mx_factor", _factor, once=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxjax._src.formats import Format, codes
-from mxjax._src.formats.floats import INF, MAGNITUDE, MODERATE, NAN
+from mxjax._src.formats import codes
+from mxjax._src.formats.floats import INF, MAGNITUDE, NAN
 from mxjax._src.formats.scales import Scales, nan_code, storage
 from mxjax._src.quantize.array import MXArray, load, store
 from mxjax._src.quantize.blocks import Blocks
@@ -19,6 +19,7 @@ from mxjax._src.quantize.rules.like import Like
 from mxjax._src.quantize.rules.rule import Site
 from mxjax._src.quantize.scaling import choose_scales, in_the_loop
 from mxjax._src.xla.fusion import keep_shape, largest, materialize
+from mxjax._src.xla.primitive import Primitive
 
 
 class Parts(NamedTuple):
@@ -95,20 +96,27 @@ def decode(array: MXArray, dtype: jnp.dtype) -> Array:
 
 
 def decode_on_cpu(array: MXArray, dtype: jnp.dtype) -> Array:
-    """`decode`, which is faster under a moderate tensor scale."""
+    """`decode`, which is faster under a moderate tensor scale, but then joins no other loop."""
+    if array.tensor_scale is None or array.format.power_of_two:
+        return decode(array, dtype)
+    return _branching_decode_p(array, dtype=dtype)[0]
 
+
+def _branching_decode(array: MXArray, dtype: jnp.dtype) -> Array:
     def values(moderate: bool) -> Array:
         parts = unpack(array)
         return parts._replace(scales=parts.scales._replace(moderate=moderate)).values(dtype)
 
-    return _by_tensor_scale(values, array.format, array.tensor_scale)
+    return _by_scales(values, unpack(array).scales)
 
 
-def _by_tensor_scale(values: Callable[[bool], Array], format: Format, scale: Array | None) -> Array:
-    """`values(moderate)`, told whether the tensor scales keep every product normal."""
-    if scale is None or format.power_of_two or not format.narrow:
+_branching_decode_p = Primitive("mx_branching_decode", _branching_decode, once=True)
+
+
+def _by_scales(values: Callable[[bool], Array], scales: Scales) -> Array:
+    """`values(moderate)`, told whether the scales keep every product normal."""
+    if (extreme := scales.extreme()) is None:
         return values(False)
-    extreme = ~((scale > MODERATE[0]) & (scale < MODERATE[1]))
     return lax.cond(largest(extreme), lambda: values(False), lambda: values(True))
 
 
@@ -120,7 +128,7 @@ def round_trip(x: Array, *args: Any, **params: Any) -> Array:
 def round_trip_on_cpu(
     x: Array, key: Any, given: Array | None, wanted: Array | None, quantizer: Quantizer, axis: int
 ) -> Array:
-    """`round_trip`, which is faster under a moderate tensor scale."""
+    """`round_trip`, which is faster under moderate scales."""
     site, scales = choose_scales(x, key, given, wanted, quantizer, axis)
 
     def values(moderate: bool) -> Array:
@@ -129,7 +137,9 @@ def round_trip_on_cpu(
         parts = _rounded(own, scales._replace(moderate=moderate), quantizer, given, wanted)
         return parts.values(x.dtype)
 
-    return _by_tensor_scale(values, quantizer.format, scales.tensor)
+    if quantizer.rule.refines or isinstance(quantizer.rule, Like):  # Too long to compile twice.
+        return values(False)
+    return _by_scales(values, scales)
 
 
 def encode(
@@ -177,7 +187,9 @@ def _rounded(
         quotients = lambda: scaled  # noqa: E731
     else:
         quotients = functools.partial(scales.divide, bits & MAGNITUDE, near=overshoot is not None)
-        scaled = quotients(precise=rounder.stochastic or isinstance(rounder, OwnRounding))
+        precise = rule.refines or rounder.stochastic or isinstance(rounder, OwnRounding)
+        scaled = quotients(precise=precise)
+        scaled = materialize(scaled) if rule.refines else scaled  # Several loops read it.
         top = limit(scales, overshoot, scaled)
         elements = rounder.elements(bits, scaled, top, format.element, source)
     sign, magnitude, code, broken = elements
@@ -189,7 +201,7 @@ def _rounded(
     else:
         nan = nan_code(format.scale)
         if rule.refines:
-            refined = rule.refined(site, scales, elements)
+            refined = rule.refined(site, scales, scaled, elements)
             scales = scales.with_codes(materialize(jnp.where(scales.block == nan, nan, refined)))
         if broken is not None:
             assert scales.block is not None

@@ -51,8 +51,13 @@ class Quantizer:
     Args:
         run: Short for `scale_rule=stages.MsEden(run)`: how many elements share one correction.
 
+    Raises:
+        TypeError: If a stage is neither a name nor a hashable function.
+        ValueError: If a name is unknown, or a setting cannot apply to the format.
+
     Examples:
-        >>> Quantizer("mxfp4", scale_rule="rceil", rounding="stochastic")
+        >>> import mxjax as mx
+        >>> mx.Quantizer("mxfp4", scale_rule="rceil", rounding="stochastic")
         Quantizer('mxfp4', scale_rule='rceil', rounding='stochastic')
     """
 
@@ -104,7 +109,7 @@ class Quantizer:
         global_scale: float | None = None,
         **options: Any,
     ) -> "Quantizer":
-        """The quantiser that gives another library's bits, its ties, clamps and faults included.
+        """Returns the quantiser with another library's bits: its ties, clamps and faults too.
 
         Args:
             library: `"torchao"`, `"transformer-engine"`, `"vllm"`, `"compressed-tensors"`,
@@ -119,10 +124,10 @@ class Quantizer:
             ValueError: If the library's arithmetic for this format is not known.
 
         Examples:
-            >>> from mxjax import quantize
+            >>> import numpy as np, mxjax as mx
             >>> x = np.float32([4.75] + [0] * 15 + [2, -0.59375])  # The last is a tie, nearly.
-            >>> for quantizer in ("nvfp4", Quantizer.like("transformer-engine", "nvfp4")):
-            ...     print(quantize(x, quantizer).codes[-1])
+            >>> for quantizer in ("nvfp4", mx.Quantizer.like("transformer-engine", "nvfp4")):
+            ...     print(mx.quantize(x, quantizer).codes[-1])
             11
             12
         """

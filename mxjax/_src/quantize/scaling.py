@@ -43,6 +43,8 @@ def choose_scales(
         tops, largest = blocks.maxima(magnitudes)
     else:
         tops = largest = blocks.maximum(magnitudes)
+    if blocks.axes and not blocks.format.power_of_two:
+        largest = materialize(largest)  # A CPU vectorises long work on it only in a loop apart.
     if tensor_scale is not None:
         valid = (to_bits(tensor_scale) > 0) & (to_bits(tensor_scale) < INF)
         tensor = blocks.spread(jnp.where(valid, tensor_scale, jnp.nan))

@@ -13,7 +13,13 @@ from mxjax._src.quantize.tiling import Tiling, tiles
 
 
 def blocked(columns: int) -> Tiling:
-    """Scale tiles of 128 rows. NVIDIA's have 4 columns; AITER's batched ones may have 8 or 16."""
+    """Returns scale tiles of 128 rows. NVIDIA's have 4 columns; AITER's may have 8 or 16.
+
+    Examples:
+        >>> from mxjax.isa import shuffles
+        >>> shuffles.blocked(4).tile
+        (128, 4)
+    """
     return Tiling((4, 32), (columns,), (0, 3, 2, 1, 4))
 
 

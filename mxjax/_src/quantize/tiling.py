@@ -26,7 +26,9 @@ class Tiling:
         order: The digits in storage order, numbered from the row's first to the column's last.
 
     Examples:
-        >>> print(tiles(2, 2).shuffle(np.arange(8).reshape(2, 4)))
+        >>> import numpy as np
+        >>> from mxjax.isa import shuffles
+        >>> print(shuffles.tiles(2, 2).shuffle(np.arange(8).reshape(2, 4)))
         [[0 1 4 5]
          [2 3 6 7]]
     """
@@ -41,7 +43,11 @@ class Tiling:
         return math.prod(self.rows), math.prod(self.columns)
 
     def digits(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The range of every digit, for a matrix or a stack of them."""
+        """Returns the range of every digit, for a matrix or a stack of them.
+
+        Raises:
+            ValueError: If the matrix is not whole tiles.
+        """
         if len(shape) < 2 or shape[-2] % self.tile[0] or shape[-1] % self.tile[1]:
             raise ValueError(
                 f"The last two axes must be multiples of {self.tile}; got shape {shape}. "
@@ -50,7 +56,12 @@ class Tiling:
         return shape[-2] // self.tile[0], *self.rows, shape[-1] // self.tile[1], *self.columns
 
     def pad(self, matrix: ArrayLike, fill: int = 0) -> Array:
-        """The matrix, extended to whole tiles with the code `fill`. Code 0 is never NaN."""
+        """Returns the matrix, extended to whole tiles with the code `fill`. Code 0 is never NaN.
+
+        Raises:
+            TypeError: If it is a PyTorch tensor of a type that JAX lacks.
+            ValueError: If it has fewer than two axes.
+        """
         matrix = jnp.asarray(from_torch(matrix))
         codes = matrix.view(f"u{matrix.dtype.itemsize}")
         ends = [(0, -n % side) for n, side in zip(matrix.shape[-2:], self.tile, strict=True)]
@@ -59,12 +70,17 @@ class Tiling:
         )
 
     def shuffle(self, matrix: ArrayLike) -> Array:
-        """The entries of `[..., rows, columns]` in storage order, under the same shape."""
+        """Returns the entries of `[..., rows, columns]` in storage order, under the same shape.
+
+        Raises:
+            TypeError: If it is a PyTorch tensor of a type that JAX lacks.
+            ValueError: If the matrix is not whole tiles.
+        """
         matrix = jnp.asarray(from_torch(matrix))
         return _reorder(matrix, self.digits(matrix.shape), self.order)
 
     def unshuffle(self, stored: ArrayLike, shape: tuple[int, ...] | None = None) -> Array:
-        """Undoes `shuffle`, for a matrix of `shape`, under whichever shape it is stored.
+        """Returns the matrix of `shape` that was shuffled, under whichever shape it is stored.
 
         Raises:
             ValueError: If `shape` is left out, and `stored` could as well hold a row of tiles in
@@ -90,7 +106,7 @@ class Tiling:
         return _reorder(stored.reshape(shape), tuple(digits[i] for i in self.order), inverse)
 
     def offsets(self, shape: tuple[int, int]) -> np.ndarray:
-        """Where in storage each entry of a matrix lands."""
+        """Returns where in storage each entry of a matrix lands."""
         entries = np.arange(math.prod(shape)).reshape(self.digits(shape))
         return np.argsort(entries.transpose(self.order), axis=None).reshape(shape)
 
@@ -102,5 +118,11 @@ def _reorder(x: Array, digits: tuple[int, ...], order: Sequence[int]) -> Array:
 
 
 def tiles(rows: int, columns: int) -> Tiling:
-    """Row-major tiles of this shape, one after the other in row-major order."""
+    """Returns row-major tiles of this shape, one after the other in row-major order.
+
+    Examples:
+        >>> from mxjax.isa import shuffles
+        >>> shuffles.tiles(32, 4).tile
+        (32, 4)
+    """
     return Tiling((rows,), (columns,), (0, 2, 1, 3))

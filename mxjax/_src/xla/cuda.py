@@ -36,12 +36,17 @@ def stored(x: Tree) -> Tree:
     return lax.optimization_barrier(x) if on_cuda() else materialize(x)
 
 
-def inside(x: Array, elements: Array) -> Array:
-    """32-bit `x`, so that a GPU does what follows from it inside its loop over `elements`.
+def repeated(x: Array, elements: Array) -> Array:
+    """32-bit `x` for each of int32 `elements`, so that what follows joins the loop over those.
 
-    XLA would give each step on a smaller array a kernel, and store the result.
+    XLA would give a division on the smaller array a kernel of its own, and on a GPU any step.
     """
-    return (x.view(jnp.int32) + _zeros(elements)).view(x.dtype) if on_cuda() else x
+    return (x.view(jnp.int32) + _zeros(elements)).view(x.dtype)
+
+
+def inside(x: Array, elements: Array) -> Array:
+    """`repeated`, on a GPU only."""
+    return repeated(x, elements) if on_cuda() else x
 
 
 def fused_maximum(magnitudes: Array, axis: int) -> Array:

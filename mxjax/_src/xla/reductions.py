@@ -42,6 +42,10 @@ def _fused_sum(x: Array, axes: Sequence[int]) -> Array:
     return bits.view(np.float64)
 
 
+def _integer_sum(x: Array, axes: Sequence[int]) -> Array:
+    return x.sum(axes, dtype=x.dtype)
+
+
 def _add_bits(a: Array, b: Array) -> Array:
     return (a.view(np.float64) + b.view(np.float64)).view(np.int64)
 
@@ -67,6 +71,7 @@ largest_magnitude = _keeping_axes(_reduction("mx_maximum", jnp.max, jnp.max))
 flagged_maximum = _keeping_axes(
     _reduction("mx_flagged_maximum", _flagged_maximum, _flagged_maximum)
 )
+integer_sum = _keeping_axes(_reduction("mx_integer_sum", _integer_sum, _integer_sum))
 wide_sum = _keeping_axes(_reduction("mx_sum", jnp.sum, _fused_sum))
 
 

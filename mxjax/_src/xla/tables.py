@@ -21,7 +21,15 @@ def count_below(limits: np.ndarray, x: Array) -> Array:
             more = count + (1 << bit)
             count = jnp.where((more <= len(limits)) & (look_up(limits, more - 1) <= x), more, count)
         return count
-    return sum(((x >= limit).astype(jnp.int32) for limit in limits), jnp.zeros_like(x, jnp.int32))
+    # A binary search, whose answers so far select the next limit.
+    answers: list[Array] = []
+    padded = np.append(limits, [np.nan] * len(limits)).astype(limits.dtype)
+    count = jnp.zeros_like(x, jnp.int32)
+    for bit in reversed(range(len(limits).bit_length())):
+        rivals = padded[(1 << bit) - 1 :: 2 << bit][: 1 << len(answers)]
+        answers.insert(0, x >= _selected(rivals, answers))
+        count = jnp.where(answers[0], count | (1 << bit), count)
+    return count
 
 
 def look_up(table: Any, index: Array) -> Array:
@@ -34,8 +42,14 @@ def look_up(table: Any, index: Array) -> Array:
             .at[index]
             .get(mode="clip", out_sharding=spec, wrap_negative_indices=False)
         )
+    bits = [index & (1 << bit) != 0 for bit in range((len(table) - 1).bit_length())]
+    return jnp.broadcast_to(_selected(table, bits), index.shape)
+
+
+def _selected(table: Any, bits: list[Array]) -> Any:
+    """The entry at the index that has these bits, lowest first."""
     level = list(table)
-    for bit in range((len(table) - 1).bit_length()):
-        odd, pairs = index & 1 << bit != 0, itertools.zip_longest(level[::2], level[1::2])
+    for odd in bits:
+        pairs = itertools.zip_longest(level[::2], level[1::2])
         level = [low if high is None else jnp.where(odd, high, low) for low, high in pairs]
-    return jnp.broadcast_to(level[0], index.shape)
+    return level[0]

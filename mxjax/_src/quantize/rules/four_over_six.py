@@ -3,6 +3,7 @@
 from jax import Array
 
 from mxjax._src.formats import Format
+from mxjax._src.quantize.rules.least_squares import least_squares
 from mxjax._src.quantize.rules.nearest import nearest_codes
 from mxjax._src.quantize.rules.rule import ScaleRule, Site
 
@@ -18,4 +19,4 @@ class FourOverSix(ScaleRule):
         )
 
     def codes(self, site: Site) -> Array:
-        return site.least_squares([nearest_codes(site, factor) for factor in (1.0, 1.5)])
+        return least_squares(site, [nearest_codes(site, factor) for factor in (1.0, 1.5)])

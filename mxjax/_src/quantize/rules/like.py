@@ -18,7 +18,13 @@ from mxjax._src.xla.fusion import materialize
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Like(ScaleRule):
-    """A library's scales, and its way to divide by them. `Quantizer.like` makes one."""
+    """A library's scales, and its way to divide by them. `Quantizer.like` makes one.
+
+    Examples:
+        >>> import mxjax as mx
+        >>> mx.Quantizer.like("torchao", "nvfp4").scale_rule
+        Like('torchao')
+    """
 
     library: str
     rule: str | None = None
@@ -32,7 +38,11 @@ class Like(ScaleRule):
         return f"Like({self.library!r}{given})"
 
     def row(self, format: Format) -> Row:
-        """The library's row for a format. If it has none, the error lists those that it has."""
+        """Returns the library's arithmetic for a format.
+
+        Raises:
+            ValueError: If that is not known. The message lists what is.
+        """
         check_choice("library", self.library, LIBRARIES)
         own = [row for row in ROWS if row.library == self.library]
         if not (rows := [row for row in own if row.suits(format)]):
@@ -51,16 +61,22 @@ class Like(ScaleRule):
         return named[self.rule]
 
     def suits(self, format: Format) -> bool:
+        """Returns whether the library has any tensor scale that the format needs."""
         return self.row(format).tensor is not None or not format.tensor_scale
 
     def tensor_scales(self, top: Array, format: Format, dtype: Any) -> tuple[Array, Array]:
-        """From a tensor's largest magnitude: our tensor scale, and the library's own number."""
+        """Returns our tensor scale and the library's own number, for a largest magnitude."""
         row = self.row(format)
         assert row.tensor is not None
         own = row.tensor(Single.from_bits(top, dtype))
         return from_bits((1 / own if row.inverse else own).bits), from_bits(own.bits)
 
     def codes(self, site: Site) -> Array:
+        """Returns the library's scale code for each block.
+
+        Raises:
+            TypeError: If it would compute in float16.
+        """
         row, scale = self.row(site.format), site.format.scale
         assert scale is not None
         if row.in_source_type and site.dtype == jnp.float16:
@@ -74,7 +90,7 @@ class Like(ScaleRule):
         return jnp.where(wanted > INF, nan_code(scale), code)
 
     def scaled(self, site: Site, scales: Scales) -> Array:
-        """The float32 patterns of the values over their scales."""
+        """Returns the float32 patterns of the values over their scales."""
         row, x = self.row(site.format), Single.from_bits(site.bits, site.dtype)
         x = x.where(abs(x.value) < 2.0**-126, x * 0) if row.flushes else x
         stored = Single.from_bits(to_bits(scales.block_value()), site.dtype)

@@ -9,7 +9,7 @@ from mxjax._src.formats.floats import MAX_FINITE, MIN_NORMAL
 from mxjax._src.formats.rounding import round_to_grid
 from mxjax._src.formats.scales import nearest_code
 from mxjax._src.quantize.rules.rule import ScaleRule, Site
-from mxjax._src.xla.cuda import inside
+from mxjax._src.xla.cuda import repeated
 
 
 class Nearest(ScaleRule):
@@ -31,7 +31,7 @@ class Nearest(ScaleRule):
 def _wanted(site: Site, factor: float) -> Array:
     """In float64, `factor` times the scales that take each largest value to the target."""
     tensor = site.scales.tensor
-    scales = site.scales._replace(tensor=None if tensor is None else inside(tensor, site.largest))
+    scales = site.scales._replace(tensor=None if tensor is None else repeated(tensor, site.largest))
     return floats.to_float64(site.largest) * (factor / (site.target * scales.wide_tensor()))
 
 

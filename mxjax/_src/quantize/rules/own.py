@@ -68,7 +68,7 @@ class OwnRule(ScaleRule):
     def codes(self, site: Site) -> Array:
         return self._codes(self.function, 0, site, site.format)
 
-    def refined(self, site: Site, scales: Scales, elements: Elements) -> Array:
+    def refined(self, site: Site, scales: Scales, scaled: Array, elements: Elements) -> Array:
         rounded = site.blocks.flatten(from_bits(elements.sign | elements.magnitude))
         old = scales.block_value().squeeze(site.blocks.within)
         refine = self.function.refine  # type: ignore[attr-defined]

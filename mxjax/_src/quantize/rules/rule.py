@@ -1,17 +1,16 @@
 """What a scale rule is, and what it sees."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from mxjax._src.formats import Format, floats
-from mxjax._src.formats.floats import INF, MAGNITUDE, SIGN, from_bits, to_bits
+from mxjax._src.formats import Format
+from mxjax._src.formats.floats import INF, MAGNITUDE, to_bits
 from mxjax._src.formats.scales import Scales
 from mxjax._src.quantize.blocks import Blocks
-from mxjax._src.quantize.roundings import NEAREST, Elements, OwnRounding, Rounding, limit
+from mxjax._src.quantize.roundings import NEAREST, Elements, OwnRounding, Rounding
 from mxjax._src.xla.primitive import wide_types
 
 
@@ -42,39 +41,6 @@ class Site(NamedTuple):
     @property
     def format(self) -> Format:
         return self.scales.format
-
-    def least_squares(self, candidates: Sequence[Array]) -> Array:
-        """For each block, the first of some scale codes near the plain one with the least error."""
-        # A choice that saw the noise would be biased.
-        rounding = NEAREST if self.rounding.stochastic else self.rounding
-        magnitudes = self.bits & MAGNITUDE
-
-        def decoded(code: Array) -> Array:
-            """Along the sign of the value that it stands for."""
-            trial = self.scales.with_codes(code)
-            scaled = trial.divide(magnitudes, near=True, precise=isinstance(rounding, OwnRounding))
-            found = rounding.elements(
-                self.bits, scaled, limit(trial, 1, scaled), self.format.element, None
-            )
-            symmetric = self.format.narrow and isinstance(rounding, Rounding)
-            element = found.magnitude | (0 if symmetric else (found.sign ^ self.bits) & SIGN)
-            return from_bits(element).astype(jnp.float64) * trial.wide_block()
-
-        def better(best: Array, code: Array) -> tuple[Array, None]:
-            # (x - g v)^2 - (x - g w)^2 = g (w - v) (2 x - g (v + w)). Without the leading g these
-            # terms are exact in float64, so a tie is a true tie and no compiler can move it.
-            v, w = decoded(best), decoded(code)
-            gain = (w - v) * (
-                2 * floats.to_float64(magnitudes) - self.scales.wide_tensor() * (v + w)
-            )
-            return jnp.where(self.blocks.sum(gain) > 0, code, best), None
-
-        best, *others = candidates
-        if len(others) > 2:
-            return lax.scan(better, best, jnp.stack(others))[0]
-        for code in others:
-            best, _ = better(best, code)
-        return best
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +97,6 @@ class ScaleRule:
         """The same scales as float32 patterns, if those are quicker to find than the codes."""
         return None
 
-    def refined(self, site: Site, scales: Scales, elements: Elements) -> Array:
-        """New codes, for the elements that were rounded under `scales`."""
+    def refined(self, site: Site, scales: Scales, scaled: Array, elements: Elements) -> Array:
+        """New codes, for the elements that the magnitudes over `scales` were rounded to."""
         raise NotImplementedError
