@@ -10,6 +10,7 @@ import pytest
 from jax.extend import core
 
 import mxjax as mx
+from mxjax._src.formats import packing
 from mxjax._src.quantize import parts, scaling
 from mxjax._src.xla.cuda import for_cuda
 from mxjax._src.xla.primitive import wide_types
@@ -95,6 +96,21 @@ def test_a_gpu_gives_the_bits_of_a_cpu(quantizer, dtype, axis, monkeypatch):
         with wide_types(), np.errstate(all="ignore"):
             found = run_as_a_gpu(traced.jaxpr, traced.consts, x)
         assert_same_bits(found, jax.tree.leaves(on_cpu(x)))
+
+
+@pytest.mark.parametrize("bits", [quick_if(bits == 6, bits) for bits in (3, 5, 6, 7)])
+def test_a_gpu_packs_codes_that_straddle_words(bits):
+    codes = np.random.default_rng(bits).integers(0, 1 << bits, (64, 64))
+    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(64, -1)
+    words = np.packbits(stream, axis=-1, bitorder="little").view(np.uint32)
+
+    @jax.jit
+    @for_cuda
+    def both_ways(codes):
+        with wide_types():
+            return packing.pack(codes, bits), packing.pack(codes.T, bits, -2).T
+
+    assert_same_bits(both_ways(np.uint8(codes)), (words, words))
 
 
 def lowered_for_cuda(function, *args):

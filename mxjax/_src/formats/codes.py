@@ -11,12 +11,16 @@ from mxjax._src.xla.cuda import on_cuda
 from mxjax._src.xla.tables import look_up
 
 
-def decode(codes: Array, element: Element) -> tuple[Array, Array]:
-    """The sign bit and the magnitude of each code, as parts of a float32 pattern."""
+def decode(codes: Array, element: Element, *, unpacked: bool = False) -> tuple[Array, Array]:
+    """The sign bit and the magnitude of each code, as parts of a float32 pattern.
+
+    Whether the codes were just `unpacked` changes only the speed.
+    """
     codes = codes.astype(jnp.int32)
     if isinstance(element, Codebook):
         unused = [np.nan] * ((1 << element.bits) - len(element.values))
-        bits = look_up(np.array([*element.values, *unused], np.float32).view(np.int32), codes)
+        table = np.array([*element.values, *unused], np.float32).view(np.int32)
+        bits = look_up(table, codes, unpacked=unpacked)
         return bits & SIGN, bits & MAGNITUDE
     if element == TF32:
         return codes & SIGN, codes & MAGNITUDE & (-1 << TF32.ignored_bits)

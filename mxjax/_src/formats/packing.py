@@ -60,11 +60,24 @@ def pack(codes: Array, bits: int, axis: int = -1) -> Array:
     common = math.gcd(bits, 32)
     stored = materialize(codes.astype(f"u{(bits + 7) // 8}"))
     runs = split_axis(stored, axis, 32 // common).astype(jnp.uint32)
-    words = [
-        _shift(runs, bits, word, 1, axis).sum(axis, dtype=jnp.uint32)
-        for word in range(bits // common)
-    ]
-    return join_axes(jnp.stack(words, axis), axis, word_count(codes.shape[axis], bits))
+    if on_cuda() and 32 % bits:
+        words = _straddling_words(runs, bits, axis)
+    else:
+        shifted = (_shift(runs, bits, word, 1, axis) for word in range(bits // common))
+        words = jnp.stack([x.sum(axis, dtype=jnp.uint32) for x in shifted], axis)
+    return join_axes(words, axis, word_count(codes.shape[axis], bits))
+
+
+def _straddling_words(runs: Array, bits: int, axis: int) -> Array:
+    """All words of each run in one sum. A GPU would store the codes for several."""
+    run, count = runs.shape[axis], runs.shape[axis] * bits // 32
+    width = max((32 * w + 31) // bits - 32 * w // bits + 1 for w in range(count))
+    starts = np.minimum(32 * np.arange(count) // bits, run - width)
+    windows = jnp.stack([lax.slice_in_dim(runs, i, i + width, axis=axis) for i in starts], axis - 1)
+    places = (starts[:, None] + np.arange(width)) * bits - 32 * np.arange(count)[:, None]
+    shifts = places.reshape(count, width, *[1] * (-1 - axis))
+    up, down = (np.maximum(s, 0).astype(np.uint32) for s in (shifts, -shifts))
+    return (windows << up >> down).sum(axis, dtype=jnp.uint32)
 
 
 def unpack(words: Array, bits: int, length: int, axis: int = -1) -> Array:

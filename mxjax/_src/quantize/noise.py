@@ -114,8 +114,8 @@ def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
     offset = _mix(offset, salt)
     if on_cuda():  # One kernel stirs, where XLA would have one for each word.
         offset, salt = stored(jnp.stack([offset, salt]))
-    counter, stride = offset, jnp.uint32(GOLDEN)
+    counter, stride = jnp.uint32(0), jnp.uint32(GOLDEN)
     for axis in reversed(range(len(shape))):
         counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
         stride *= jnp.asarray(shape[axis]).astype(jnp.uint32)
-    return _mix(counter, salt)
+    return _mix(counter + offset, salt)

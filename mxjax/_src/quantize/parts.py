@@ -86,7 +86,7 @@ def unpack(array: MXArray) -> Parts:
         None if array.scales is None else keep_shape(blocks.spread(array.scales)).astype(jnp.int32),
         None if array.tensor_scale is None else blocks.spread(array.tensor_scale),
     )
-    sign, magnitude = codes.decode(code, array.format.element)
+    sign, magnitude = codes.decode(code, array.format.element, unpacked=True)
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
 
 

@@ -32,9 +32,12 @@ def count_below(limits: np.ndarray, x: Array) -> Array:
     return count
 
 
-def look_up(table: Any, index: Array) -> Array:
-    """`table[index]`. A short one is a chain of selections, which a CPU vectorises."""
-    if len(table) > LONGEST_CHAIN or on_cuda():
+def look_up(table: Any, index: Array, *, unpacked: bool = False) -> Array:
+    """`table[index]`. A short one is a chain of selections, which joins the loop around it.
+
+    Not so on a GPU for an index that was just `unpacked`, whose bits XLA would store.
+    """
+    if len(table) > LONGEST_CHAIN or (unpacked and on_cuda()):
         sharding = jax.typeof(index).sharding
         spec = sharding.spec if sharding.mesh.explicit_axes else None
         return (
