@@ -1,6 +1,7 @@
 """Compiles for a GPU that is not here, and reads the result."""
 
 import functools
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -10,6 +11,9 @@ import jax
 from jax.experimental import topologies
 
 from tests.support import VECTORS
+
+# While it dumps, XLA would look up a stack trace for each warning that it drops, at seconds each.
+os.environ.setdefault("LLVM_DISABLE_SYMBOLIZATION", "1")
 
 CARDS = ["h100_sxm", "b200"]
 
