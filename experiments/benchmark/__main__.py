@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import jax
 import typer
 
 import mxjax as mx
-from experiments.benchmark import cards, survey, watching, waves
+from experiments.benchmark import cards, depth, survey, tokens, watching, waves
 from experiments.benchmark.contestants import Case
 from experiments.benchmark.timing import PLAIN, Arena, Timing, label, rate
 from experiments.recipes import RECIPES
@@ -125,6 +126,18 @@ def step() -> None:
                 }
             )
     show("A transformer's training step. Time, compile time and memory are over float32's.", rows)
+
+
+def deep() -> None:
+    show("The first call of a deep transformer's gradient.", list(depth.first_calls()))
+
+
+def generate() -> None:
+    show(
+        "Few tokens times packed weights: time over float32's, jitted / eager. In brackets: "
+        "float32's milliseconds.",
+        list(tokens.tokens()),
+    )
 
 
 def experts() -> None:
@@ -280,12 +293,23 @@ def card() -> None:
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Time any of: quantize layer step matmul matmul16 isa convert wide experts monitor.
+    """Time the named parts, or all that suit this machine.
 
-    The parts bandwidth and card have sizes for a GPU, and are the default on one.
+    For a CPU: quantize layer step deep matmul matmul16 isa convert wide generate experts monitor.
+    For a GPU: bandwidth card generate.
     """
-    # The last two run in this process, whose peak memory any later one would inherit.
-    every = (quantize, layer, step, matmul, matmul16, isa, convert, wide, experts, monitor)
+    every: tuple[Callable[[], None], ...] = (
+        quantize,
+        layer,
+        step,
+        deep,
+        matmul,
+        matmul16,
+        isa,
+        convert,
+        wide,
+    )
+    every += (generate, experts, monitor)  # Last, since later processes inherit their peak memory.
     known = {part.__name__: part for part in (*every, bandwidth, card)}
     if unknown := set(parts or []) - set(known):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of: {', '.join(known)}.")
@@ -295,7 +319,7 @@ def main(parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     print(
         jax.devices()[0].device_kind, *(f"{name} {version(name)}" for name in libraries), sep=", "
     )
-    default = every if jax.default_backend() == "cpu" else (bandwidth, card)
+    default = every if jax.default_backend() == "cpu" else (bandwidth, card, generate)
     for part in [known[name] for name in parts] if parts else default:
         part()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import mxjax as mx
 from experiments.benchmark.contestants import MATMUL, normal
-from experiments.benchmark.watching import Clock, _best
+from experiments.benchmark.watching import Clock, best_times
 
 TOKENS = (1, 6, 16, 64)
 EXPERTS, CHOSEN = 16, 2
@@ -78,6 +78,6 @@ def tokens(clock: Clock = time.perf_counter, works: list[Work] = WORKS) -> Itera
             given = x.astype(jnp.bfloat16) if work.inputs == "bfloat16" else x
             ours, plain = (_products(work, rows, packed=packed) for packed in (True, False))
             runs = [_queued(f, given, weights) for f in (jax.jit(ours), ours)]
-            jitted, eager, base = _best([*runs, _queued(jax.jit(plain), x, floats)], clock)
+            jitted, eager, base = best_times([*runs, _queued(jax.jit(plain), x, floats)], clock)
             row[str(count)] = f"{jitted / base:.2f} / {eager / base:.2f} ({base / REPEATS:.2f})"
         yield row

@@ -21,7 +21,7 @@ GROUPS, ROUNDS = 16, 7
 Clock = Callable[[], float]
 
 
-def _best(runs: list[Callable[[], Any]], clock: Clock) -> list[float]:
+def best_times(runs: list[Callable[[], Any]], clock: Clock) -> list[float]:
     """Each one's best milliseconds, taken in turns."""
 
     def once(run: Callable[[], Any]) -> float:
@@ -51,7 +51,9 @@ def experts(clock: Clock = time.perf_counter) -> Iterator[dict[str, Any]]:
             sizes = np.int32(rng.multinomial(rows, rng.dirichlet([1] * GROUPS)))
             layers = [(grouped, w), (lambda x, w, _, dense=dense: dense(x, w), w[0])]
             jitted = [(jax.jit(functools.partial(products, f)), w) for f, w in layers]
-            ours, base = _best([functools.partial(f, x, w, dy, sizes) for f, w in jitted], clock)
+            ours, base = best_times(
+                [functools.partial(f, x, w, dy, sizes) for f, w in jitted], clock
+            )
             yield {"recipe": name, "shape": f"{rows}x{k}x{n}"} | _row(ours, base)
 
 
@@ -72,7 +74,7 @@ def monitor(clock: Clock = time.perf_counter) -> Iterator[dict[str, Any]]:
             both = model, nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
             with analysis.Monitor().watching(model):
                 watched = functools.partial(step, *nnx.split(both))
-            ours, base = _best([watched, functools.partial(step, *nnx.split(both))], clock)
+            ours, base = best_times([watched, functools.partial(step, *nnx.split(both))], clock)
             yield {"recipe": name, "width": width} | _row(ours, base)
 
 

@@ -19,7 +19,10 @@ VALUES = SIDE * SIDE
 X = jax.ShapeDtypeStruct((SIDE, SIDE), jnp.bfloat16)
 
 # The most kernels in a layer's forward and backward pass.
-KERNELS = dict.fromkeys(RECIPES, 999)
+KERNELS = {
+    **{"mxfp8": 12, "ocp": 12, "qat": 12, "mxfp4_amd": 17, "mxfp4_tseng": 17, "tetrajet": 24},
+    **{"deepseek": 27, "nvfp4": 36, "quartet": 42, "quartet_first_draft": 42, "quartet2": 76},
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
