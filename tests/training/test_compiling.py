@@ -108,31 +108,35 @@ def layers(recipe, x, weights, dys):
     return ys, pull(dys)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", quick_if(False, "nvfp4")])
-def test_layers_with_one_input_quantise_it_once_forward_and_once_for_wgrad(name):
-    weights, dys = ([normal(32, 32, seed=3 * i + j + 1) for j in range(3)] for i in range(2))
+@pytest.mark.parametrize(("name", "each"), [("mxfp8", 4), quick_if(False, "nvfp4", 3)])
+def test_layers_with_one_input_quantise_it_once_forward_and_once_for_wgrad(name, each):
+    """Each also quantises its gradient twice, and its weights twice unless they are in tiles."""
     recipe = getattr(mx.recipes, name)()
-    text = steps(lambda *args: layers(recipe, *args), X, weights, dys)
-    assert len(re.findall(r' call\(.*compilation_unit="mx_operand"', text)) == 2 + 3 * 4
+    text = steps(lambda *args: layers(recipe, *args), X, [X] * 3, [X] * 3)
+    assert len(re.findall(r' call\(.*compilation_unit="mx_operand"', text)) == 2 + 3 * each
 
 
-@pytest.mark.parametrize("name", ["tetrajet", "mxfp4_tseng"])
-def test_inputs_that_wgrad_cannot_share_wait_for_the_gradient(name):
-    recipe = getattr(mx.recipes, name)()
-    jaxpr = jax.make_jaxpr(lambda *args: layers(recipe, *args))(X[:8], [X], [X[:8]])
-    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\] )+)= optimization_barrier", flat(jaxpr))
-    assert barrier.count("[8,") >= 2
+@pytest.mark.parametrize(
+    ("name", "waiting"),
+    [
+        ("mxfp4_amd", ["bf16[8,16]"]),
+        ("mxfp8", ["bf16[32,16]", "bf16[8,16]"]),
+        ("mxfp4_tseng", ["bf16[8,32]", "bf16[32,16]", "u32[2]", "bf16[8,16]"]),
+    ],
+)
+def test_what_cannot_be_shared_waits_for_the_gradient_which_is_not_widened(name, waiting):
+    x, w, dy = (jnp.ones(shape, jnp.bfloat16) for shape in [(8, 32), (32, 16), (8, 16)])
+    jaxpr = jax.make_jaxpr(functools.partial(layers, getattr(mx.recipes, name)()))(x, [w], [dy])
+    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\]\s+)+)= optimization_barrier", str(jaxpr))
+    assert re.findall(r":(\S+)", barrier) == waiting
 
 
-def test_the_gradient_of_a_bfloat16_layer_is_not_stored_as_float32():
-    x = X.astype(jnp.bfloat16)
-    jaxpr = jax.make_jaxpr(lambda *args: layers(mx.recipes.mxfp8(), *args))(x, [x], [x])
-    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\] )+)= optimization_barrier", flat(jaxpr))
-    assert "f32" not in barrier
+def test_random_signs_are_hashed_once_and_not_in_each_operands_loop():
+    def both(x, key):
+        return [mx.Hadamard(2, "random")(x, axis, key=key) for axis in (0, 1)]
 
-
-def flat(jaxpr):
-    return " ".join(str(jaxpr).split())
+    text = steps(both, X, jax.random.key(0))
+    assert len(re.findall(r' call\(.*compilation_unit="mx_signs"', text)) == 1
 
 
 def test_fold_in_is_jaxs_without_its_loop():
