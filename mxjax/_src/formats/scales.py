@@ -46,6 +46,12 @@ def nearest_code(magnitude: Array, scale: Element) -> Array:
     return round_to_grid(jnp.minimum(magnitude, bits_of(scale.max)), scale).code
 
 
+def _has_tiny_values(format: Format) -> bool:
+    """Only a codebook can have them."""
+    grid = format.element.grid
+    return bool(abs(grid[grid != 0]).min() < 2.0**-22)
+
+
 class Scales(NamedTuple):
     """A tensor's scales, each `None` or in the split view.
 
@@ -96,10 +102,8 @@ class Scales(NamedTuple):
             return None
         if self.tensor is not None:
             return (to_bits(self.tensor) <= low) | (to_bits(self.tensor) >= high)
-        bits, grid = to_bits(self.block_value()), format.element.grid
-        if abs(grid[grid != 0]).min() < 2.0**-22:  # Only a codebook has such values.
-            return None
-        return (bits != 0) & ((bits <= low) | (bits >= high))
+        bits = to_bits(self.block_value())
+        return None if _has_tiny_values(format) else (bits != 0) & ((bits <= low) | (bits >= high))
 
     @property
     def plain(self) -> bool:
@@ -167,7 +171,7 @@ class Scales(NamedTuple):
             if not table:
                 short = (to_bits(inside(long, magnitude)) > 0).astype(jnp.float32)
                 return floats.divide(magnitude, short, long, precise=False, moderate=self.moderate)
-            if 0 in format.element.grid:  # Tiny quotients then all round alike.
+            if 0 in format.element.grid and not _has_tiny_values(format):  # Tiny quotients give 0.
                 return floats.rounded_quotient(magnitude, long, moderate=self.moderate)
         divisor = self.wide_block() * self.wide_tensor()
         inverse = materialize(jnp.where(divisor > 0, 1 / divisor, 0))
@@ -212,11 +216,10 @@ class Scales(NamedTuple):
         if self.tensor is None:
             return self.times_block(sign, magnitude, in_range=in_range)
         if self.plain:  # With the sign applied between them, XLA cannot merge the two factors.
-            unsigned = from_bits(magnitude) * self.inside(magnitude).block_value()
-            return self._times(to_bits(unsigned) ^ sign, self.tensor, in_range)
-        return self._times(
-            self.times_block(sign, magnitude, in_range=in_range), self.tensor, in_range
-        )
+            bits = to_bits(from_bits(magnitude) * self.inside(magnitude).block_value()) ^ sign
+        else:
+            bits = self.times_block(sign, magnitude, in_range=in_range)
+        return self._times(bits, self.tensor, in_range)
 
     def _times(self, bits: Array, factor: Array, in_range: bool) -> Array:
         """Float32 patterns times a float32, rounded once. Finite stays finite."""
