@@ -119,7 +119,7 @@ def test_layers_with_one_input_quantise_it_once_forward_and_once_for_wgrad(name,
 @pytest.mark.parametrize(
     ("name", "waiting"),
     [
-        ("mxfp4_amd", ["bf16[8,16]"]),
+        ("mxfp4_amd", ["bf16[8,16]", "bf16[8,32]"]),  # The inputs have a barrier of their own.
         ("mxfp8", ["bf16[32,16]", "bf16[8,16]"]),
         ("mxfp4_tseng", ["bf16[8,32]", "bf16[32,16]", "u32[2]", "bf16[8,16]"]),
     ],
@@ -127,8 +127,8 @@ def test_layers_with_one_input_quantise_it_once_forward_and_once_for_wgrad(name,
 def test_what_cannot_be_shared_waits_for_the_gradient_which_is_not_widened(name, waiting):
     x, w, dy = (jnp.ones(shape, jnp.bfloat16) for shape in [(8, 32), (32, 16), (8, 16)])
     jaxpr = jax.make_jaxpr(functools.partial(layers, getattr(mx.recipes, name)()))(x, [w], [dy])
-    [barrier] = re.findall(r"((?:\w+:\w+\[[\d,]*\]\s+)+)= optimization_barrier", str(jaxpr))
-    assert re.findall(r":(\S+)", barrier) == waiting
+    barriers = re.findall(r"((?:\w+:\w+\[[\d,]*\]\s+)+)= optimization_barrier", str(jaxpr))
+    assert re.findall(r":(\S+)", "".join(barriers)) == waiting
 
 
 def test_random_signs_are_hashed_once_and_not_in_each_operands_loop():

@@ -236,6 +236,8 @@ def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, An
     # Otherwise XLA quantises every layer's backward operands at the start, and holds them all.
     late, call, forward, dy = lax.optimization_barrier((late, call, forward, dy))
     x, w = (waited or x for waited, x in zip(late, saved, strict=True))
+    if recipe.wgrad.transform and late[0] is None:
+        x = lax.optimization_barrier(x)  # A GPU would compute it anew for each term of a transform.
     dy, seen = dy.astype(jnp.float32), dict(forward)
 
     def product(role: Role, *tensors: Any) -> Array:

@@ -75,12 +75,14 @@ class Primitive:
 
     def _types(self, *avals: Any, **params: Any) -> list[Any]:
         # Tracing carries shardings and manual axes through, as a hand-written rule would have to.
+        # A CPU's lowering then reuses this trace.
         trace = jax.make_jaxpr(functools.partial(_apply, self.on_cpu, **params))
         return [aval.update(weak_type=False) for aval in trace(*avals).out_avals]
 
     def lower_for_cpu(
         self, context: Any, *leaves: Any, tree: Any, mapped: Mapped, **params: Any
     ) -> Any:
+        """Every call that is compiled for a CPU comes through here."""
         mappings.BUDGET.spend()
         function = functools.partial(_apply, self.on_cpu, tree=tree, mapped=mapped, **params)
         once = self.once(**params) if callable(self.once) else self.once
