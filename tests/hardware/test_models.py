@@ -259,7 +259,7 @@ def test_models_that_cannot_work_are_refused(changes, message):
         ("gfx950", "nvfp4", "nvfp4", r"gfx950 \(silicon\) cannot multiply nvfp4.*mxfp4, mxfp6"),
         ("hopper", "mxfp8", "mxfp8", "It multiplies fp8_e4m3, fp8_e5m2"),
         ("blackwell", "nvfp4", "mxfp4", "It multiplies nvfp4 by: nvfp4"),
-        ("mi300", "mxfp8", "mxfp8", "Choose from: ideal, gfx950"),
+        ("mi300", "mxfp8", "mxfp8", "Choose from: ideal, native, gfx950"),
     ],
 )
 def test_formats_that_a_device_lacks(device, a, b, message):

@@ -106,7 +106,7 @@ def test_the_recipe_runs_in_both_passes():
     "options",
     [
         quick_if(True, {"kernel_size": (3, 2), "strides": (2, 1), "kernel_dilation": (1, 2)}),
-        quick_if(True, {"kernel_size": (2, 2), "input_dilation": 2, "padding": [(2, -1), (0, 1)]}),
+        quick_if(True, {"kernel_size": (2, 2), "input_dilation": 2, "padding": ((2, -1), (0, 1))}),
         quick_if(False, {"kernel_size": 3, "padding": "CAUSAL", "feature_group_count": 4}),
         quick_if(False, {"kernel_size": (3, 3), "padding": "CIRCULAR"}),
         quick_if(False, {"kernel_size": (2, 3, 2), "padding": "VALID", "strides": 2}),
