@@ -29,9 +29,7 @@ PAGES = {"mxjax": ["mxjax"]} | {name: [f"mxjax.{name}"] for name in TOPICS.split
 PAGES["isa"] += [f"mxjax.isa.{name}" for name in ISA_PARTS.split()]
 
 FLAX_NOTE = f"The layers' inherited arguments are those of Flax {flax.__version__}."
-SECTION = re.compile(
-    r"^(Args|Attributes|Returns|Yields|Raises|Examples):\n((?:    .*\n|\n)*)", re.M
-)
+SECTION = re.compile(r"^([A-Z][a-z]+):\n((?:    .*\n|\n)*)", re.M)
 PROPERTY = property | functools.cached_property
 WIDTH = 100
 
@@ -49,11 +47,11 @@ def is_function(x: Any) -> bool:
     return not inspect.isclass(x) and inspect.isfunction(inspect.unwrap(x))
 
 
-def members(cls: type) -> dict[str, Any]:
+def members(cls: Any) -> dict[str, Any]:
     """The public methods and properties that a class's own source defines."""
+    if issubclass(cls, ScaleRule):  # Only the library calls a rule's steps.
+        return {}
     names = [node.name for node in source(cls).body if isinstance(node, ast.FunctionDef)]
-    if issubclass(cls, ScaleRule):  # Only the library calls the steps that a rule overrides.
-        names = [name for name in names if not hasattr(ScaleRule, name)]
     shown = (name for name in names if not name.startswith(("_", "tree_")) or name == "__call__")
     return {name: getattr(vars(cls)[name], "__func__", vars(cls)[name]) for name in shown}
 
@@ -203,7 +201,7 @@ def page(name: str) -> str:
     first, *others = map(importlib.import_module, PAGES[name])
     parts = ["<!-- Written by docs/write_api.py. Edit the docstrings, and run that. -->"]
     parts += [*_module(first, 1), *(part for module in others for part in _module(module, 2))]
-    parts += {"isa": _instructions(), "nnx": [FLAX_NOTE], "linen": [FLAX_NOTE]}.get(name, [])
+    parts += {"isa": _instructions(), "linen": [FLAX_NOTE]}.get(name, [])
     return "\n\n".join(parts) + "\n"
 
 

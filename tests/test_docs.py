@@ -53,3 +53,9 @@ def test_links_lead_somewhere():
             target = (page.parent / (file or page.name)).resolve()
             assert target.exists(), f"{page.name}: {file}"
             assert not anchor or anchor in pages[target], f"{page.name}: {file}#{anchor}"
+
+
+def test_the_readme_and_the_site_list_every_page():
+    readme, index = ((ROOT / name).read_text() for name in ("README.md", "docs/index.md"))
+    for name in {page.stem for page in PAGES} - {"README", "index"}:
+        assert f"(docs/{name}.md) |" in readme and f"\n{name}\n" in index, name
