@@ -126,7 +126,7 @@ def rescaled(total: Array, scales: list[Array]) -> Array:
     rest = floats.power_of_two(jnp.clip(exponent - first, -126, 127))
     factors = significand * floats.power_of_two(first), rest
     if on_cuda() and rest.size == 1:  # Or each step above would be a kernel.
-        factors = stored(factors)
+        factors = tuple(stored(jnp.stack(factors)))
     return total * factors[0] * factors[1]
 
 
