@@ -30,7 +30,7 @@ def _sharding(card):
     # The B200's description names a cuDNN from before block scaling.
     text = (VECTORS / f"gpu-targets/{card}.txtpb").read_text().replace("minor: 7", "minor: 10")
     topology = topologies.get_topology_desc(card, "cuda", target_config=text, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
 def _kernels(computations, name):

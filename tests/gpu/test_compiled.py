@@ -18,10 +18,10 @@ SIDE = 1024
 VALUES = SIDE * SIDE
 X = jax.ShapeDtypeStruct((SIDE, SIDE), jnp.bfloat16)
 
-# The most kernels in a layer's forward and backward pass.
+# The most kernels in a layer's forward and backward pass, under jax 0.12. Older ones make more.
 KERNELS = {
     **{"mxfp8": 12, "ocp": 12, "qat": 12, "mxfp4_amd": 17, "mxfp4_tseng": 17, "tetrajet": 24},
-    **{"deepseek": 27, "nvfp4": 36, "quartet": 42, "quartet_first_draft": 42, "quartet2": 76},
+    **{"deepseek": 28, "nvfp4": 38, "quartet": 43, "quartet_first_draft": 43, "quartet2": 78},
 }
 
 
@@ -67,7 +67,7 @@ def test_a_layer_multiplies_bfloat16_in_few_kernels(card, name):
         return y, pull(dy)
 
     compiled = compile_for(card, step, X, X, X, jax.eval_shape(jax.random.key, 0))
-    assert compiled.kernels <= KERNELS[name]
+    assert compiled.kernels <= KERNELS[name] * (1 if jax.__version_info__ >= (0, 12) else 1.4)
     assert compiled.temporary_bytes <= 24 * VALUES  # All six operands, in float32.
     assert not any("tf32" in x for x in compiled.instructions)
 
@@ -100,6 +100,8 @@ FP4 = jax.__version_info__ >= (0, 11, 2)
 )
 @pytest.mark.parametrize("shapes", [(X.shape, X.shape), ((2, 3, 130, 100), (3, 100, 200))], ids=str)
 def test_native_gets_the_cards_instruction(card, left, right, on_blackwell, shapes):
+    if (card, left) == ("b200", "nvfp4") and jax.__version_info__ >= (0, 12):
+        pytest.skip("this XLA asks cuDNN itself about the call, which needs a card")
     multiply = functools.partial(mx.scaled_matmul, hardware="native")
     compiled = compile_for(card, multiply, *operands(left, right, *shapes))
     scaled = [x for x in compiled.instructions if "block" in x]

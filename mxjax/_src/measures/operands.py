@@ -84,7 +84,7 @@ def _sampled(x: Array, used: Operand, share: float) -> tuple[Array, Operand]:
     )
 
 
-_sums_p = Primitive("mx_sums", _sums)
+_sums_p = Primitive("mx_sums", _sums, once=True)
 
 
 class Meter(Observer):
