@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from mxjax._src.formats import floats, packing
@@ -18,6 +17,7 @@ from mxjax._src.quantize.parts import unpack
 from mxjax._src.xla.cuda import on_cuda
 from mxjax._src.xla.fusion import materialize
 from mxjax._src.xla.primitive import Primitive
+from mxjax._src.xla.reductions import fused_sum
 
 Product = Callable[[Array, MXArray], Array]
 
@@ -122,7 +122,7 @@ def _fused(x: Array, w: MXArray, run: int) -> Array:
         w = materialize(_padded(w, whole))
     x = materialize(packing.resize(x.astype(jnp.float32), -1, w.length))
     terms = jnp.expand_dims(x, -3 - axis) * values(w)[..., None, :, :]
-    return materialize(_sum(packing.split_axis(terms, axis, run), axis)).sum(axis)
+    return materialize(fused_sum(packing.split_axis(terms, axis, run), [axis])).sum(axis)
 
 
 def _padded(w: MXArray, multiple: int) -> MXArray:
@@ -132,15 +132,6 @@ def _padded(w: MXArray, multiple: int) -> MXArray:
     if scales is not None:
         scales = packing.resize(scales, w.axis, length // (w.format.block_size or 1))
     return dataclasses.replace(w, data=data, scales=scales, length=length)
-
-
-def _sum(x: Array, axis: int) -> Array:
-    """Passes floats as bits. XLA would store each term of a plain sum for a library to add."""
-
-    def add(a: Array, b: Array) -> Array:
-        return floats.to_bits(floats.from_bits(a) + floats.from_bits(b))
-
-    return floats.from_bits(lax.reduce(floats.to_bits(x), np.int32(0), add, [x.ndim + axis]))
 
 
 # Inside a loop, XLA would move some of the decoding out of it, and not vectorise what is left.

@@ -36,18 +36,18 @@ def _keeping_axes(reduction: Primitive) -> Reduction:
     )
 
 
-def _fused_sum(x: Array, axes: Sequence[int]) -> Array:
-    """Passes float64 as bits. XLA would store each term of a plain sum for a library to add."""
-    bits = lax.reduce(x.view(np.int64), np.int64(0), _add_bits, [x.ndim + i for i in axes])
-    return bits.view(np.float64)
+def fused_sum(x: Array, axes: Sequence[int]) -> Array:
+    """Passes floats as bits. XLA would store each term of a plain sum for a library to add."""
+    bits = x.view(f"i{x.itemsize}")
+
+    def add(a: Array, b: Array) -> Array:
+        return (a.view(x.dtype) + b.view(x.dtype)).view(bits.dtype)
+
+    return lax.reduce(bits, bits.dtype.type(0), add, [x.ndim + i for i in axes]).view(x.dtype)
 
 
 def _integer_sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(axes, dtype=x.dtype)
-
-
-def _add_bits(a: Array, b: Array) -> Array:
-    return (a.view(np.float64) + b.view(np.float64)).view(np.int64)
 
 
 def _fused_maximum(x: Array, axes: Sequence[int]) -> Array:
@@ -72,7 +72,7 @@ flagged_maximum = _keeping_axes(
     _reduction("mx_flagged_maximum", _flagged_maximum, _flagged_maximum)
 )
 integer_sum = _keeping_axes(_reduction("mx_integer_sum", _integer_sum, _integer_sum))
-wide_sum = _keeping_axes(_reduction("mx_sum", jnp.sum, _fused_sum))
+wide_sum = _keeping_axes(_reduction("mx_sum", jnp.sum, fused_sum))
 
 
 def with_fused_maxima(function: Callable[[Array], Array], x: Array) -> Array:
