@@ -15,8 +15,9 @@ from mxjax._src import sources
 from mxjax._src.files import PathLike
 from mxjax._src.formats.format import MAX_BLOCK, Format, format_from_fields
 from mxjax._src.formats.scales import storage
-from mxjax._src.quantize.array import MXArray, checked_tensor_scale
+from mxjax._src.quantize.array import MXArray
 from mxjax._src.quantize.blocks import Blocks, checked_axis
+from mxjax._src.quantize.given import checked_tensor_scale
 from mxjax._src.quantize.packed import to_words
 from mxjax._src.sources import Entry, SourceError, locate
 from mxjax.checkpoint.configs import Allowed, allowed_layouts

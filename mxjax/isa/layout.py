@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from mxjax._src.choices import check_choice
 from mxjax._src.formats import packing
-from mxjax._src.quantize.array import checked_codes
+from mxjax._src.quantize.given import checked_codes
 from mxjax._src.quantize.tiling import Tiling
 from mxjax.isa.instruction import floats, with_tail, words
 
