@@ -10,7 +10,6 @@ import numpy as np
 import typer
 
 from experiments import fitting
-from experiments.results import Results
 from mxjax import models
 from mxjax import nnx as mxnn
 from mxjax.cli.output import fail, reporting_errors
@@ -39,12 +38,15 @@ def checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def pretrained(
-    source: str | None, quick: bool, seed: int
-) -> tuple[models.Decoder, Callable[[str], Any]]:
+def name_of(source: str | None, quick: bool) -> str:
+    """A model's name, without its owner or the folders above it."""
+    return "random" if quick and source is None else Path(source or SMOLLM2).resolve().name
+
+
+def pretrained(source: str | None, quick: bool) -> tuple[models.Decoder, Callable[[str], Any]]:
     """A model in float32, and the function that turns text into its tokens."""
     if quick and source is None:
-        return fitting.small_llama(32, 2, 256, seed), lambda text: list(text.encode())
+        return fitting.small_llama(32, 2, 256, seed=0), lambda text: list(text.encode())
     with reporting_errors():
         model, encode = models.load(source or SMOLLM2), tokenizer_of(source or SMOLLM2)
     if hooked(model):  # The experiments choose their own formats.
@@ -61,12 +63,10 @@ def windows(tokens: Any, count: int, length: int) -> np.ndarray:
     return np.array([tokens[i * length : (i + 1) * length + 1] for i in range(rows)], np.int32)
 
 
-def prepare(
-    name: str, output: Path | None, options: dict[str, Any], quick_tokens: int
-) -> tuple[models.Decoder, np.ndarray, Results]:
-    """The model, the rows of tokens and the results so far, for an experiment that only scores."""
-    prose, quick = read(options["text"]), options["quick"]
-    network, encode = pretrained(options["model"], quick, options["seed"])
-    sizes = (quick_tokens, QUICK_CONTEXT) if quick else (options["tokens"], CONTEXT)
-    rows = windows(encode(prose), *sizes)
-    return network, rows, Results(name, output, options, text=checksum(prose))
+def characters(text: str) -> tuple[int, np.ndarray, np.ndarray]:
+    """How many distinct characters a text has, and the tokens of nine tenths and of the rest."""
+    alphabet, tokens = np.unique(
+        np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True
+    )
+    cut = len(tokens) * 9 // 10
+    return len(alphabet), tokens[:cut], tokens[cut:]

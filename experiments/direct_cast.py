@@ -7,30 +7,34 @@ import typer
 
 import mxjax as mx
 from experiments import corpus, scoring, tables
-from experiments.results import Output, Quick, Row, Seed
+from experiments.results import Only, Output, Quick, Results, Row
 from mxjax._src.formats import FORMATS
-from mxjax.models.scoring import Pass
 
 
 def main(
     model: corpus.Model = None,
     text: corpus.Text = None,
     tokens: corpus.Tokens = 16384,
-    seed: Seed = 0,
+    only: Only = None,
     quick: Quick = False,
     output: Output = None,
 ) -> None:
     """Score every format, and MXFP4's scale rules, on weights and on weights with activations."""
-    options = {"model": model, "text": text, "tokens": tokens, "seed": seed, "quick": quick}
-    network, rows, results = corpus.prepare("direct_cast", output, options, quick_tokens=64)
-    base = functools.cache(lambda: Pass.of(network, rows))
+    options, prose = dict(locals()), corpus.read(text)
+    network, encode = corpus.pretrained(model, quick)
+    windows = corpus.windows(encode(prose), *((64, 32) if quick else (tokens, corpus.CONTEXT)))
+    inputs = {"text": corpus.checksum(prose), "model": corpus.name_of(model, quick)}
+    results = Results("direct_cast", options, **inputs, tokens=tokens)
+    base = functools.cache(lambda: scoring.run(network, windows))
 
     def direct_cast(format: str, scale_rule: Any, activations: bool) -> Row:
         if format == "float32":
-            return scoring.score(base())
+            return {"perplexity": base().score().perplexity}
         quantizer = mx.Quantizer(format, scale_rule)
-        quantised = scoring.cast(network, quantizer, quantizer if activations else None)
-        return scoring.score(Pass.of(quantised, rows), base())
+        recipe = mx.recipes.qat(quantizer, quantizer if activations else None)
+        found = scoring.run(scoring.cast(network, recipe, share_scales=False), windows)
+        score = found.score(base())
+        return {"perplexity": score.perplexity, "kl": score.kl}
 
     quantizers: list[tuple[str, str | None]] = [(name, None) for name in FORMATS]
     quantizers += [("mxfp4", rule) for rule in ("even", "rceil", "ceil", "search")]

@@ -1,4 +1,6 @@
-"""Every published recipe, in the settings that the experiments use."""
+"""Every published recipe, and each way to add products, as the experiments name them."""
+
+from typing import Any
 
 import mxjax as mx
 
@@ -14,3 +16,9 @@ RECIPES = {
     "quartet2": mx.recipes.quartet2(),
     "tetrajet": mx.recipes.tetrajet(),
 }
+
+
+def arithmetic(device: str) -> Any:
+    """The `hardware=` that a name in the results stands for."""
+    promoted = mx.hardware.Kernel("hopper", promote_every=128)
+    return {"backend": None, promoted.name: promoted}.get(device, device)

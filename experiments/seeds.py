@@ -34,7 +34,7 @@ SEEDS: dict[str, Callable[[Any, Any, Any], Any]] = {
 
 def main(seed: Seed = 0, quick: Quick = False, output: Output = None) -> None:
     """Round Gaussian rows of 1024 values with independent bits, and with each source of seeds."""
-    results = Results("seeds", output, {"seed": seed, "quick": quick})
+    results = Results("seeds", locals(), seed=seed)
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((128 if quick else 8192, 1024), np.float32)
     words = rng.integers(2**32, size=x.shape, dtype=np.uint32)

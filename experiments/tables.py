@@ -1,26 +1,18 @@
 """Each experiment's rows as Markdown."""
 
-import statistics
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import mxjax as mx
+from experiments import findings
+from experiments.findings import grouped
 from experiments.results import Row
 from mxjax._src.table import markdown
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    groups: dict[Any, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
-    return groups
-
-
 def device(row: Row) -> str:
-    """A device's name, with its evidence."""
-    if "evidence" in row:
-        return f"{row['device']} ({row['evidence']})"
-    return str(mx.hardware.MODELS.get(row["device"], row["device"]))
+    """A device's name, marked if its model is only inferred."""
+    model = mx.hardware.MODELS.get(row["device"])
+    return str(model) if model and model.evidence == "inferred" else row["device"]
 
 
 def quantizer(row: Row) -> str:
@@ -47,9 +39,25 @@ def direct_cast(rows: list[Row]) -> str:
 
 
 def hardware(rows: list[Row]) -> str:
+    return "\n\n".join(
+        _table(
+            group,
+            format=(model, ""),
+            device=("sums", ""),
+            windows=("windows", "d"),
+            above_bfloat16=("loss above BF16", "+.4f"),
+            above_ideal=("loss above ideal", "+.4f"),
+            kl=("KL", ".1e"),
+            top1_changed=("top-1 changed", ".1%"),
+        )
+        for model, group in grouped(findings.hardware(rows), lambda row: row["model"]).items()
+    )
+
+
+def matmuls(rows: list[Row]) -> str:
     named = [row | {"device": device(row)} for row in rows]
     names = {"format": ("format", ""), "device": ("device", "")}
-    matmuls = _table(
+    in_a_model = _table(
         (row for row in named if "certain" in row),
         **names,
         differing=("differ", ".4%"),
@@ -58,21 +66,6 @@ def hardware(rows: list[Row]) -> str:
         shrinkage=("shrinkage", "+.1e"),
         error=("error", ".1e"),
         quantising_error=("error of quantising", ".1e"),
-    )
-    model = _table(
-        (
-            row
-            | {"against": "float32" if row["device"] == "ideal" else "ideal"}
-            | {"change": f"{row['loss_change']:+.3f} ± {row['loss_change_error']:.3f}"}
-            for row in named
-            if "perplexity" in row
-        ),
-        **names,
-        perplexity=("perplexity", ".2f"),
-        against=("against", ""),
-        change=("loss change", "s"),
-        kl=("KL", ".4f"),
-        top1_changed=("top-1 changed", ".1%"),
     )
     dots = grouped((row for row in named if "length" in row), lambda r: (r["values"], r["device"]))
     lengths = sorted({row["length"] for row in rows if "length" in row})
@@ -85,40 +78,40 @@ def hardware(rows: list[Row]) -> str:
         **names,
         **{f"k{length}": (f"K = {length}", ".1e") for length in lengths},
     )
-    return f"{matmuls}\n\n{model}\n\n{long}"
-
-
-def gaps(rows: list[Row]) -> dict[str, list[float]]:
-    """Each recipe's losses above those of float32 from the same seeds."""
-    base = {row["seed"]: row["loss"] for row in rows if row["recipe"] == "float32"}
-    groups = grouped(rows, lambda row: row["recipe"])
-    return {name: [row["loss"] - base[row["seed"]] for row in g] for name, g in groups.items()}
+    return f"{in_a_model}\n\n{long}"
 
 
 def train(rows: list[Row]) -> str:
-    def spread(values: list[float], sign: str) -> str:
-        deviation = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
-        return f"{statistics.mean(values):{sign}.3f}{deviation}"
-
     return _table(
-        (
-            {"recipe": name, "seeds": len(group), "loss": spread([r["loss"] for r in group], "")}
-            | ({} if name == "float32" else {"gap": spread(gaps(rows)[name], "+")})
-            for name, group in grouped(rows, lambda row: row["recipe"]).items()
-        ),
+        findings.train(rows),
         recipe=("recipe", ""),
-        seeds=("seeds", "d"),
-        loss=("held-out loss", "s"),
-        gap=("above float32", "s"),
+        loss=("held-out loss", ".3f"),
+        above_float32=("above float32", "+.3f"),
     )
 
 
-def recovery(rows: list[Row]) -> str:
+def train_devices(rows: list[Row]) -> str:
     return _table(
-        rows,
-        method=("fine-tuning", ""),
-        float32=("perplexity in float32", ".2f"),
-        mxfp4=("perplexity in MXFP4", ".2f"),
+        findings.train_devices(rows),
+        recipe=("recipe", ""),
+        device=("sums", ""),
+        seeds=("seeds", "d"),
+        loss=("held-out loss", ".4f"),
+        above_float32=("above float32", "+.4f"),
+        above_ideal=("above ideal", "+.4f"),
+    )
+
+
+def four_bits(rows: list[Row]) -> str:
+    return _table(
+        findings.four_bits(rows),
+        weights=("weights", ""),
+        scheme=("scheme", ""),
+        method=("method", ""),
+        rate=("rate", "g"),
+        perplexity=("perplexity", ".2f"),
+        test=("KL", ".3f"),
+        other=("KL, other text", ".3f"),
     )
 
 

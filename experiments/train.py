@@ -17,15 +17,7 @@ from mxjax import nnx as mxnn
 
 WIDTH, LAYERS, ROWS, LENGTH = 128, 2, 16, 64
 HELD_OUT = 32768
-
-# TetraJet, with the chip's conversions and seed stepping as well as its matrix unit.
-_NOISY = mx.Quantizer("mxfp4", "rceil", "stochastic", hardware="gfx950")
-_BACKWARD = mx.Matmul(_NOISY, _NOISY)
-ON_GFX950 = "tetrajet on gfx950 (silicon)"
 EVERY = {"float32": mx.Recipe()} | RECIPES
-EVERY[ON_GFX950] = mx.Recipe(
-    RECIPES["tetrajet"].forward, _BACKWARD, _BACKWARD, "forward", hardware="gfx950"
-)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -44,22 +36,18 @@ def main(
     output: Output = None,
 ) -> None:
     """Train in float32 and with every recipe, from three seeds; score the text's last tenth."""
-    options = {"text": text, "steps": steps, "seed": seed, "quick": quick}
-    prose = corpus.read(text)
-    alphabet, tokens = np.unique(
-        np.frombuffer(prose.encode("utf-32-le"), "<u4"), return_inverse=True
-    )
-    training, rest = np.split(tokens, [len(tokens) * 9 // 10])
+    options, prose = dict(locals()), corpus.read(text)
+    letters, training, rest = corpus.characters(prose)
     held_out = corpus.windows(
         rest, max(min(256 if quick else HELD_OUT, len(rest) - LENGTH), 1), LENGTH
     )
-    results = Results("train", output, options, text=corpus.checksum(prose))
+    results = Results("train", options, text=corpus.checksum(prose), steps=steps)
     width, layers, steps = (32, 1, 20) if quick else (WIDTH, LAYERS, steps)
     adamw = fitting.adamw(5e-3, steps)
     evaluate = nnx.jit(fitting.loss)
 
     def train(recipe: str, seed: int) -> Row:
-        model = fitting.small_llama(width, layers, len(alphabet), seed)
+        model = fitting.small_llama(width, layers, letters, seed)
         mxnn.convert(
             model, EVERY[recipe].per_token(), rngs=nnx.Rngs(rounding=seed), share_scales=False
         )
@@ -77,7 +65,7 @@ def main(
     cases = [
         {"recipe": recipe, "seed": seed + i}
         for recipe in (["float32", "tetrajet"] if quick else EVERY)
-        for i in range(1 if recipe == ON_GFX950 else 3)
+        for i in range(3)
     ]
     print(tables.train(results.fill(train, cases)))
 

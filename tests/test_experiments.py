@@ -8,28 +8,27 @@ import pytest
 import typer
 from flax import nnx
 from safetensors.numpy import save_file
+from scipy import stats
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import mxjax as mx
-from experiments import corpus, fitting, scoring, tables
+from experiments import corpus, findings, results, tables, train_devices
 from experiments.results import Results
 from mxjax import checkpoint
 from mxjax import nnx as mxnn
 from mxjax.models import Decoder
-from mxjax.models.scoring import Pass
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROOT = Path(__file__).parents[1]
-NAMES = ["direct_cast", "hardware", "train", "recovery", "seeds"]
+RESULTS = sorted(ROOT.glob("experiments/results/*.jsonl"))
 
 
 def run(name, folder, **options):
-    importlib.import_module(f"experiments.{name}").main(
-        quick=True, output=folder / "r.json", **options
-    )
-    return json.loads((folder / "r.json").read_text())["rows"]
+    main = importlib.import_module(f"experiments.{name}").main
+    main(quick=True, output=folder / "r.jsonl", **options)
+    return results.read(folder / "r.jsonl")
 
 
 @pytest.fixture
@@ -56,7 +55,7 @@ def test_direct_cast_from_a_folder(model_folder):
 def test_a_converted_model_is_decoded(model_folder, tmp_path_factory):
     checkpoint.convert(model_folder, out := tmp_path_factory.mktemp("out"), mx.Quantizer("mxfp4"))
     original, found = (
-        corpus.pretrained(str(folder), False, 0)[0].layers[0].mlp.up_proj.kernel[...]
+        corpus.pretrained(str(folder), False)[0].layers[0].mlp.up_proj.kernel[...]
         for folder in (model_folder, out)
     )
     assert_same_bits(found, mx.fake_quantize(original, "mxfp4", 0))
@@ -64,10 +63,21 @@ def test_a_converted_model_is_decoded(model_folder, tmp_path_factory):
 
 @pytest.mark.exhaustive
 def test_hardware(tmp_path):
-    ideal, gfx950, *dots = run("hardware", tmp_path)
+    ideal, hopper = findings.hardware(
+        run("hardware", tmp_path, only=["fp8_e4m3 ideal", "hopper fp8_e4m3"])
+    )
+    assert ideal["windows"] == hopper["windows"] == 4 and ideal["above_ideal"] is None
+    assert 0 < hopper["kl"] < ideal["kl"] and 0 < hopper["above_ideal"].margin < 0.1
+
+
+@pytest.mark.exhaustive
+def test_matmuls(tmp_path):
+    gfx950, *dots = run("matmuls", tmp_path, only=["mxfp8_e4m3 gfx950", "64 hopper"])
     assert 0 < gfx950["error"] < gfx950["quantising_error"] / 100
     assert gfx950["differing"] > 0.5 and gfx950["certain_yet_differing"] == 0
-    assert len(ideal["drift"]) == 2 and all(row["differing"] > 0.5 for row in dots)
+    saved = results.read(ROOT / "experiments/results/matmuls.jsonl")
+    wanted = [row for row in saved if row.get("length") == 64 and row["device"] == "hopper"]
+    assert [row["differing"] for row in dots] == [row["differing"] for row in wanted]
 
 
 @pytest.mark.exhaustive
@@ -78,10 +88,33 @@ def test_train(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_recovery(tmp_path):
-    before, plain, qat = run("recovery", tmp_path)
-    assert plain["float32"] < before["float32"] / 2 and qat["mxfp4"] < before["mxfp4"] / 2
-    assert qat["mxfp4"] != plain["mxfp4"]
+def test_train_devices(tmp_path):
+    [row] = run("train_devices", tmp_path, only=["tetrajet ideal"])
+    assert len(set(row["loss"])) == 2 and max(row["loss"]) < row["curve"][0] - 0.5
+
+
+def test_a_device_and_its_random_bits_reach_the_recipe():
+    unit, chip = (
+        train_devices.recipe_on("tetrajet", device) for device in ("gfx950", train_devices.OWN_BITS)
+    )
+    assert unit == mx.recipes.tetrajet(hardware="gfx950") and chip.forward == unit.forward
+    noisy = mx.Quantizer("mxfp4", "rceil", "stochastic", hardware="gfx950")
+    assert chip.dgrad == chip.wgrad == mx.Matmul(noisy, noisy, "gfx950")
+
+
+@pytest.mark.exhaustive
+def test_four_bits(tmp_path, capsys):
+    prose, texts = corpus.read(None), {}
+    for i, name in enumerate(("text", "test", "other")):
+        texts[name] = tmp_path / f"{name}.txt"
+        texts[name].write_text(prose[i * 5000 :][:5000], "utf-8")
+    rows = run("four_bits", tmp_path, **texts, rate=[0, 1e-3], only=["mxfp4 W4A16"])
+    nearest, calibrated, untrained, trained = (np.mean(row["test"]) for row in rows)
+    assert untrained == nearest > max(calibrated, trained)
+    assert findings.four_bits(rows)[-1]["rate"] == 1e-3
+    with pytest.raises(typer.Exit):
+        run("four_bits", tmp_path, **texts | {"test": texts["text"]})
+    assert "what it was fitted to" in capsys.readouterr().err
 
 
 def test_seeds(tmp_path):
@@ -91,40 +124,42 @@ def test_seeds(tmp_path):
     assert thread["shrinkage"] > 0.1
 
 
-@pytest.mark.exhaustive
-def test_scores_are_the_models_loss_and_divergence():
-    model, encode = corpus.pretrained(None, True, 0)
-    rows = corpus.windows(encode(corpus.read(None)), 96, 32)
-    other = scoring.cast(model, "mxfp4", None)
-    found = scoring.score(Pass.of(other, rows), Pass.of(model, rows))
-    p, q = (np.asarray(nnx.softmax(m(rows[:, :-1])), float) for m in (model, other))
-    assert found["perplexity"] == pytest.approx(np.exp(float(fitting.loss(other, rows))), rel=1e-4)
-    assert found["kl"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=1e-3)
-    assert found["top1_changed"] == np.mean(p.argmax(-1) != q.argmax(-1))
+def test_differences_are_paired_by_seed():
+    ideal, device = np.random.default_rng(0).normal(size=(2, 6))
+    rows = [
+        {"recipe": "mxfp8", "device": "ideal", "first_seed": 0, "loss": [9.0, 9.0, *ideal]},
+        {"recipe": "mxfp8", "device": "gfx950", "first_seed": 5, "loss": device[3:]},
+        {"recipe": "mxfp8", "device": "gfx950", "first_seed": 2, "loss": device[:3]},
+    ]
+    mean, margin = findings.train_devices(rows)[1]["above_ideal"]
+    wanted = stats.ttest_rel(device, ideal).confidence_interval()
+    assert (mean - margin, mean + margin) == pytest.approx(wanted)
 
 
 def test_a_run_resumes_and_keeps_other_results(tmp_path, capsys):
-    path, calls = tmp_path / "r.json", []
-    options = {"text": tmp_path / "my text.txt", "seed": 0, "quick": False}
+    path, calls = tmp_path / "r.jsonl", []
+    options = {"text": tmp_path / "my text.txt", "seed": 0, "quick": False, "output": path}
 
     def square(n):
         calls.append(n)
-        if calls == [1, 2]:
+        if calls == [3, 1, 2]:
             raise KeyboardInterrupt
         return {"square": n * n}
 
-    cases = [{"n": 1}, {"n": 2}]
+    def fill(only=None, text="a"):
+        found = Results("seeds", options | {"only": only}, text=text)
+        return [row["square"] for row in found.fill(square, [{"n": n} for n in (1, 2, 3)])]
+
+    assert fill(["3"]) == [9]
     with pytest.raises(KeyboardInterrupt):
-        Results("seeds", path, options).fill(square, cases)
-    assert [row["square"] for row in Results("seeds", path, options).fill(square, cases)] == [1, 4]
-    saved = path.read_text()
-    assert calls == [1, 2, 2]
-    assert (
-        json.loads(saved)["command"] == "python -m experiments.seeds --text 'my text.txt' --seed 0"
-    )
-    with pytest.raises(typer.Exit):
-        Results("seeds", path, options | {"seed": 1})
-    assert "another --output" in capsys.readouterr().err and path.read_text() == saved
+        fill()
+    assert fill() == [9, 1, 4] and calls == [3, 1, 2, 2]
+    command, saved = "python -m experiments.seeds --text 'my text.txt' --seed 0", path.read_text()
+    assert [run["command"] for run in results.read(path, "run")] == [f"{command} --only 3", command]
+    for mistake, advice in [({"text": "b"}, "another --output"), ({"only": ["4"]}, "no case")]:
+        with pytest.raises(typer.Exit):
+            fill(**mistake)
+        assert advice in capsys.readouterr().err and path.read_text() == saved
 
 
 def test_text_as_people_save_it(tmp_path, capsys):
@@ -139,8 +174,7 @@ def test_text_as_people_save_it(tmp_path, capsys):
     assert "Save it as UTF-8" in (err := capsys.readouterr().err) and "a longer one" in err
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_manual_shows_the_saved_results(name):
-    rows = json.loads((ROOT / f"experiments/results/{name}.json").read_text())["rows"]
-    page = (ROOT / "docs/experiments.md").read_text()
-    assert all(table in page for table in getattr(tables, name)(rows).split("\n\n"))
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.stem)
+def test_the_manual_shows_the_saved_results(path):
+    page, shown = (ROOT / "docs/experiments.md").read_text(), getattr(tables, path.stem)
+    assert all(table in page for table in shown(results.read(path)).split("\n\n"))

@@ -47,6 +47,7 @@ def test_bits_are_drawn_at_their_places():
 
 @pytest.mark.exhaustive
 def test_the_experiments_figures(tmp_path):
-    figures.main(Path(figures.__file__).parent / "results", tmp_path)
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["direct_cast", "hardware", "train"]
+    figures.main(results := Path(figures.__file__).parent / "results", tmp_path)
+    saved = {path.stem for path in results.iterdir()}
+    assert {path.stem for path in tmp_path.iterdir()} == saved - {"seeds"}
     plt.close("all")

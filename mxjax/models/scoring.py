@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -118,9 +117,7 @@ class Pass(NamedTuple):
     census: Census
 
     @classmethod
-    def of(
-        cls, model: Model, tokens: Any, progress: Progress = iter, apply: Callable[..., Array] = run
-    ) -> "Pass":
+    def of(cls, model: Model, tokens: Any, progress: Progress = iter) -> "Pass":
         """Holds one layer at a time, and the residual stream in the host's memory."""
         tokens = np.asarray(checked_tokens(tokens, model.architecture))
         windows, length = tokens.shape
@@ -138,7 +135,7 @@ class Pass(NamedTuple):
                 layer = model.layers[index]
                 _check_causal(layer, f"layers.{index}")
                 census.add(layer)
-            batches[batch] = np.asarray(apply(layer, batches[batch]))
+            batches[batch] = np.asarray(run(layer, batches[batch]))
         _check_causal(model.head[1], "lm_head")
         return cls(tokens, np.concatenate(batches), model.head, census)
 
