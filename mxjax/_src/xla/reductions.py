@@ -39,11 +39,12 @@ def _keeping_axes(reduction: Primitive) -> Reduction:
 def fused_sum(x: Array, axes: Sequence[int]) -> Array:
     """Passes floats as bits. XLA would store each term of a plain sum for a library to add."""
     bits = x.view(f"i{x.itemsize}")
+    return lax.reduce(bits, bits.dtype.type(0), _add_bits, [x.ndim + i for i in axes]).view(x.dtype)
 
-    def add(a: Array, b: Array) -> Array:
-        return (a.view(x.dtype) + b.view(x.dtype)).view(bits.dtype)
 
-    return lax.reduce(bits, bits.dtype.type(0), add, [x.ndim + i for i in axes]).view(x.dtype)
+def _add_bits(a: Array, b: Array) -> Array:
+    floats = f"f{a.itemsize}"
+    return (a.view(floats) + b.view(floats)).view(a.dtype)
 
 
 def _integer_sum(x: Array, axes: Sequence[int]) -> Array:
