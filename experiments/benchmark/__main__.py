@@ -159,7 +159,6 @@ def simulated(arena: Arena, case: Case) -> float:
 def matmul() -> None:
     arena = Arena()
     cases = [Case("matmul", "mxfp8", shape, hardware="blackwell") for shape in MATMULS]
-    arena.once(cases[0], "mmasim")  # Its first run is the slowest by far.
     simulator = {case.shape: simulated(arena, case) for case in progress(cases, "Running MMA-Sim")}
 
     def race(hardware: Any, format: str) -> dict[tuple[int, ...], list[Timing]]:
