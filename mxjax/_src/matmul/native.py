@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from mxjax._src.formats import FORMATS
 from mxjax._src.formats.packing import pack, resize
-from mxjax._src.matmul.operand import Operand
+from mxjax._src.matmul.operand import Operand, product_shape
 from mxjax._src.quantize.packed import ml_dtype
 from mxjax._src.units.model import Input
 
@@ -78,15 +78,14 @@ def matmul(a: Operand, b: Operand, c: Array | None, otherwise: Callable[..., Arr
 def multiply(product: Product, a: Operand, b: Operand, c: Array | None) -> Array:
     """Gives `product` one batch axis, and both operands by rows."""
     (x, x_scales), (w, w_scales) = _by_rows(a), _by_rows(b)
-    batch = jnp.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    shape = product_shape(a, b)
 
     def stacked(y: Array) -> Array:
         if w.ndim == 2:
             return y.reshape(1, -1, y.shape[-1])
-        return lax.collapse(jnp.broadcast_to(y, batch + y.shape[-2:]), 0, -2)
+        return lax.collapse(jnp.broadcast_to(y, shape[:-2] + y.shape[-2:]), 0, -2)
 
-    total = product(*map(stacked, (x, w, x_scales, w_scales)))
-    total = total.reshape(*batch, x.shape[-2], w.shape[-2])
+    total = product(*map(stacked, (x, w, x_scales, w_scales))).reshape(shape)
     return total if c is None else total + c.astype(jnp.float32)
 
 
@@ -94,10 +93,7 @@ def _by_rows(x: Operand) -> tuple[Array, Array]:
     """Elements and scales in JAX's narrow types, with whole blocks along the last axis."""
     (elements, scales), format = x.codes(), x.format
     assert format and format.scale and format.block and scales is not None
-    if x.axis == -2:
-        elements, scales = elements.mT, scales.mT
-    if isinstance(format.block, tuple):
-        scales = resize(jnp.repeat(scales, format.block[-3 - x.axis], -2), -2, elements.shape[-2])
+    elements, scales = (y if x.axis == -1 else y.mT for y in (elements, x.untiled(scales)))
     elements = resize(elements, -1, scales.shape[-1] * (format.along(x.axis).block_size or 1))
     # Without the barrier XLA moves a transpose into the product, which then takes a slower form.
     words = lax.optimization_barrier(pack(elements, format.element.bits))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxjax._src.formats import Format, codes
+from mxjax._src.formats.packing import resize
 from mxjax._src.quantize import ops
 from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.parts import Parts, encode, unpack
@@ -102,6 +103,14 @@ class Operand:
         blocks, scales = self._parts.blocks, self._parts.scales.block
         elements = blocks.join(self._parts.code)
         return elements, None if scales is None else scales.squeeze(blocks.within)
+
+    def untiled(self, scales: Array) -> Array:
+        """Its block scales, with each tile's repeated for all of that tile's vectors."""
+        if self.format is None or not self.format.tiled:
+            return scales
+        free = -3 - self.axis
+        across = self.format.along(free).block_size or 1
+        return resize(jnp.repeat(scales, across, free), free, self.shape[free])
 
     def multiplier(self) -> Array | None:
         """The tensor scale that `bits` and `codes` leave out."""

@@ -91,10 +91,7 @@ def _result_shape(x: Array, w: MXArray) -> tuple[int, ...]:
 
 def _in_vectors(w: MXArray) -> MXArray:
     """`w` without its tensor scale, and with each tile's scale repeated for all of its vectors."""
-    scales, free = w.scales, -3 - w.axis
-    if scales is not None and w.format.tiled:
-        across = w.format.along(free).block_size or 1
-        scales = packing.resize(jnp.repeat(scales, across, free), free, w.shape[free])
+    scales = None if w.scales is None else Operand(w, axis=w.axis).untiled(w.scales)
     return dataclasses.replace(w, scales=scales, tensor_scale=None, format=w.format.along(w.axis))
 
 

@@ -8,7 +8,6 @@ from jax import Array
 
 from mxjax._src.formats import WIDE, codes
 from mxjax._src.formats.element import FLOAT32, ML_DTYPES
-from mxjax._src.formats.packing import resize
 from mxjax._src.formats.scales import storage
 from mxjax._src.matmul.operand import Operand
 from mxjax._src.units.devices import Device, Route, route
@@ -82,8 +81,5 @@ def _matrices(x: Operand, seen: Input | None) -> tuple[Array, Array | None, Inpu
     elements = elements.astype(jnp.uint8)
     elements = k_first(elements if x.packed else materialize(elements))
     if scales is not None and x.format.scale is not None:
-        scales = k_first(scales.astype(storage(x.format.scale)))
-        if x.format.tiled:
-            across = x.format.along(-3 - x.axis).block_size or 1
-            scales = resize(jnp.repeat(scales, across, -1), -1, elements.shape[-1])
+        scales = k_first(x.untiled(scales.astype(storage(x.format.scale))))
     return elements, scales, Input.of(x.format.along(x.axis))
