@@ -277,6 +277,54 @@ def test_what_a_convolution_masks_changes_no_bit(way):
     assert other[3, 3] != y[3, 3]
 
 
+def masked(mask, way, recipe):
+    """A 1x1 convolution as a function of its inputs and its kernel."""
+
+    def apply(x, kernel, mask):
+        layer = mxlinen.Conv(mask.shape[-1], 1, use_bias=False, mask=mask, recipe=recipe)
+        return layer.apply({"params": {"kernel": kernel}}, x)
+
+    if way == "known":
+        return lambda x, kernel: apply(x, kernel, mask)
+    return lambda x, kernel: apply(x, kernel, jnp.asarray(mask) + 0)
+
+
+@pytest.mark.parametrize(
+    "way, sets",
+    [
+        quick_if((way, n) == ("known", 12), way, n)
+        for way in ("known", "traced")
+        for n in (1, 3, 12)
+    ],
+)
+def test_each_output_of_a_causal_mask_is_that_of_its_own_inputs(way, sets):
+    degrees = np.random.default_rng(sets).permutation(24) % sets
+    mask = np.float32(np.arange(32)[:, None] < 2 * degrees + 2)[None]
+    x, kernel, dy = normal(1, 5, 32) * 2 ** np.arange(32, dtype="f4"), normal(1, 32, 24), normal(24)
+    recipe = mx.recipes.qat("mxfp4", "mxfp4", hardware="ideal")
+
+    def by_output(x, kernel):
+        seen = mx.fake_quantize(x[..., None, :] * mask[0].T, "mxfp4")
+        return (seen * mx.fake_quantize(kernel[0] * mask[0], "mxfp4", 0).T).sum(-1)
+
+    def with_gradients(f):
+        y, pull = jax.vjp(f, x, kernel)
+        return y, *pull(jnp.broadcast_to(dy, y.shape))
+
+    y, dx, dw = jax.jit(with_gradients, static_argnums=0)(masked(mask, way, recipe))
+    wanted = jax.jit(with_gradients, static_argnums=0)(by_output)
+    assert_same_bits(y + 0, wanted[0] + 0)
+    np.testing.assert_allclose(dx, wanted[1], atol=1e-5)
+    np.testing.assert_allclose(dw / x.max(1)[..., None], wanted[2] / x.max(1)[..., None], atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["known", quick_if(False, "traced")])
+def test_a_mask_that_only_prunes_takes_one_matmul(way):
+    mask, x, kernel = np.float32(normal(1, 32, 24) > 0), normal(1, 5, 32), normal(1, 32, 24)
+    wanted = mx.einsum("bti,io->bto", x, (kernel * mask)[0], recipe=FP4)
+    assert_same_bits(jax.jit(masked(mask, way, FP4))(x, kernel), wanted)
+
+
 def test_random_state_that_is_closed_over_is_an_error():
     graph, state = nnx.split(mxnn.Linear(32, 4, recipe=NOISY, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match="same noise"):

@@ -101,8 +101,7 @@ def test_each_layer_of_a_scanned_stack_is_fitted_to_its_own_inputs():
 @pytest.mark.exhaustive
 def test_every_kind_of_layer():
     model = Assorted(nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="64 nested sets"):
-        report, ratio = gain(model, W4, forward=lambda model, batch: model(batch))
+    report, ratio = gain(model, W4, forward=lambda model, batch: model(batch))
     assert ratio < 0.5
     assert (report.tokens["conv"], report.tokens["twice"]) == ([256, 256], [512])
     assert report.notes.keys() == {"masked", "unused"} and "never called" in repr(report)

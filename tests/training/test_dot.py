@@ -1,5 +1,4 @@
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mxjax as mx
-from mxjax._src.training.conv import Mask
 from tests import reference
 from tests.support import MATMUL, assert_same_bits, normal
 
@@ -203,11 +201,3 @@ def test_mistakes():
         dot_with(FP4)(x, x[:5])
     with pytest.raises(ValueError, match="Merge those axes"):
         dot_with(FP4, DIMENSIONS[3][2])(normal(3, 4, 8), mx.quantize(normal(4, 8, 5), "mxfp4", 1))
-
-
-def test_a_causal_mask_with_too_many_sets_of_inputs_warns():
-    kernel, nested = jnp.ones((1, 9, 9)), np.triu(np.ones((1, 9, 9)))
-    with pytest.warns(UserWarning, match="9 nested sets"):
-        Mask.of(nested, 3).patterns(kernel)
-    with warnings.catch_warnings(action="error"):
-        Mask.of(np.eye(9)[None], 3).patterns(kernel)  # This one only prunes.

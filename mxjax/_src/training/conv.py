@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jax import Array, lax
 
 from mxjax._src.training.dot import Axes, Dot
 
-MOST_PATTERNS = 8  # Each costs a matmul.
+FEW = 8  # Sets of inputs. Each costs a matmul.
 
 
 @jax.tree_util.register_dataclass
@@ -38,27 +37,41 @@ class Mask:
         seen = seen.any(tuple(range(seen.ndim - rank)))
         return cls(None, (seen.shape, seen.tobytes()))
 
-    def patterns(self, kernel: Any) -> tuple[Array, np.ndarray]:
-        """The distinct sets `[count, *window, in]` that outputs see, and each output's."""
+    def apart(self, kernel: Any, product: Callable[[Array], Array]) -> Array:
+        """Each output of `product`, when it is given the inputs `[*window, in]` that that sees."""
         seen: Any = np.ndarray(self.known[0], bool, self.known[1]) if self.known else self.traced
-        owners = np.zeros(kernel.shape[-1], int)
-        if self.known:
-            columns = np.broadcast_to(seen, kernel.shape).reshape(-1, len(owners))
-            sets, found = np.unique(columns, axis=1, return_inverse=True)
-            if sets.shape[1] <= MOST_PATTERNS:
-                owners = found.ravel()
-            elif (sets[:, :-1] <= sets[:, 1:]).all():  # Each holds the last, as in a causal model.
-                warnings.warn(
-                    f"This convolution's mask gives its outputs {sets.shape[1]} nested sets of "
-                    f"inputs. With more than {MOST_PATTERNS}, an input that is hidden from one "
-                    "output can still change it, through a shared scale. If the layer must be "
-                    "causal, exclude it.",
-                    stacklevel=2,
-                )
-        seen = jnp.broadcast_to(seen, kernel.shape)
+        seen = seen.__array_namespace__().broadcast_to(seen, kernel.shape)
+        owners = _owners(seen.reshape(-1, outputs := kernel.shape[-1]))
         if isinstance(kernel, Array):  # The layer may have been given another mask since.
-            seen |= kernel != 0
-        return jnp.stack([seen[..., owners == i].any(-1) for i in np.unique(owners)]), owners
+            seen = seen | (kernel != 0)
+
+        def seeing(index: Any) -> Array:
+            return product((seen & jnp.broadcast_to(owners == index, seen.shape)).any(-1))
+
+        def add(y: Array, index: Any) -> Array:
+            return jnp.where(jnp.broadcast_to(owners == index, y.shape), seeing(index), y)
+
+        def loop(count: int, y: Array) -> Array:
+            step = jax.checkpoint(lambda y, index: (add(y, index), None))
+            return lax.scan(step, y, np.arange(1, count, dtype=np.int32))[0]
+
+        first, count = seeing(0), owners.max() + 1
+        if not self.known:
+            loops = [functools.partial(loop, min(most, outputs)) for most in (FEW, outputs)]
+            return lax.switch((count > jnp.int32([1, FEW])).sum(), [lambda y: y, *loops], first)
+        return loop(count, first) if count > FEW else functools.reduce(add, range(1, count), first)
+
+
+def _owners(seen: Any) -> Any:
+    """For `[inputs, outputs]`, a number for each output's set of inputs.
+
+    Causal masks have nested sets. Many sets that are not nested only prune, and count as one.
+    """
+    xp, ones = seen.__array_namespace__(), seen.astype(np.float32)
+    within = ones.T @ (1 - ones) == 0
+    first = (within & within.T).argmax(1)
+    numbers = xp.cumsum(first == xp.arange(len(first)), dtype=np.int32) - 1
+    return xp.where((numbers[-1] < FEW) | (within | within.T).all(), numbers[first], 0)
 
 
 def conv_through(
@@ -118,12 +131,7 @@ def conv_through(
     def seeing(pattern: Array) -> Array:
         return product(jnp.where(jnp.broadcast_to(pattern[..., None, :], x.shape), x, 0))
 
-    if mask is None:
-        y = product(x)
-    else:
-        patterns, owners = mask.patterns(rhs)
-        each = jnp.moveaxis(jax.vmap(seeing)(patterns), 0, -2)
-        y = each[..., owners, np.arange(len(owners))]
+    y = product(x) if mask is None else mask.apart(rhs, seeing)
     y = y.transpose(np.argsort([out[0], *out[2:], out[1]]).tolist())
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
