@@ -9,6 +9,7 @@ import pytest
 
 import mxjax as mx
 from mxjax._src.matmul import ops
+from mxjax._src.units import matmul
 from mxjax._src.units.devices import as_arithmetic
 from mxjax._src.xla.primitive import wide_types
 from tests import reference as formats
@@ -33,9 +34,25 @@ def test_a_gpu_runs_one_loop_and_never_branches(device, format):
     assert control_flow(device, format) == (1, 0)
 
 
-def test_only_coarse_elements_try_a_plain_matmul():
-    for format, tries in [("mxfp4", True), ("mxfp8", False)]:
-        assert ("dot_general" in traced("gfx950", format).lower().as_text()) == tries
+def test_only_large_products_of_coarse_elements_try_a_plain_matmul():
+    for format, size, tries in [("mxfp4", 512, True), ("mxfp4", 128, False), ("mxfp8", 512, False)]:
+        assert ("dot_general" in traced("gfx950", format, size).lower().as_text()) == tries
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "tile"),
+    [((100, 64), (64, 2), (1, 2, 100)), ((3, 5, 64), (64, 70), (1, 15, 70))],
+    ids=["vectors run along the longer side", "a batch with one matrix is more rows"],
+)
+def test_the_shape_of_a_tile(monkeypatch, a, b, tile):
+    tiles = []
+    monkeypatch.setattr(matmul, "by_slices", lambda a, b, c, **_: tiles.append(c.shape) or c)
+
+    def product(a, b):
+        return ops.accumulated(*ops.checked_operands(a, b, None), as_arithmetic("hopper"), cpu=True)
+
+    jax.eval_shape(product, *(jax.ShapeDtypeStruct(shape, np.float16) for shape in (a, b)))
+    assert tiles == [tile]
 
 
 @pytest.mark.parametrize("device", [quick_if(True, "blackwell"), quick_if(False, "gfx1250")])

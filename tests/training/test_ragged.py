@@ -11,8 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mxjax as mx
+from mxjax._src.matmul import grouped as lowering
 from mxjax._src.matmul.grouped import Groups
 from mxjax._src.matmul.operand import Operand
+from mxjax._src.xla.primitive import wide_types
 from tests.support import MATMUL, RECIPES, assert_same_bits, normal, quick_if
 from tests.training import extensions
 
@@ -198,6 +200,33 @@ def test_finding_the_groups_tensor_scales_stores_no_magnitudes():
 
     w = normal(4, 256, 256)
     assert jax.jit(scale).lower(w).compile().memory_analysis().temp_size_in_bytes < w.nbytes / 4
+
+
+def multiplied(monkeypatch, rows, axis):
+    """The operands of the innermost product, for 16 groups. `axis` is the summed one of the rows."""
+    seen, accumulated = [], lowering.accumulated
+    monkeypatch.setattr(lowering, "accumulated", lambda *a: seen.append(a[:2]) or accumulated(*a))
+
+    def product(x, w, sizes):
+        a, b = (
+            Operand(t, quantizer=mx.Quantizer("mxfp8"), axis=i) for t, i in [(x, axis), (w, -2)]
+        )
+        return lowering._grouped(a, b, Groups(sizes, sizes, rows, 32), None, 1, cpu=True)
+
+    other = normal(16, 64, 8) if axis == -1 else normal(rows, 8)
+    with wide_types():
+        jax.eval_shape(product, normal(rows, 64), other, np.zeros(16, np.int32))
+    return seen[0]
+
+
+@pytest.mark.parametrize(("rows", "run"), [(8, 1), (256, 32), (4096, 144), (32768, 256)])
+def test_larger_groups_take_longer_runs_that_are_quantised_beforehand(monkeypatch, rows, run):
+    a, b = multiplied(monkeypatch, rows, -1)
+    assert a.shape == (run, 64) and a.quantizer is b.quantizer is None
+
+
+def test_a_sum_over_large_groups_takes_several_tiles_at_once(monkeypatch):
+    assert multiplied(monkeypatch, 4096, -2)[0].shape == (128, 64)
 
 
 def test_empty_operands():

@@ -19,7 +19,14 @@ from mxjax._src.quantize.array import MXArray, load
 from mxjax._src.quantize.blocks import align_leading
 from mxjax._src.quantize.ops import FLOATS, checked_floats, dequantize_tangent, weighted
 from mxjax._src.quantize.torch_tensors import from_torch
-from mxjax._src.units.devices import Arithmetic, Device, HardwareLike, as_arithmetic, as_device
+from mxjax._src.units.devices import (
+    ON_BACKEND,
+    Arithmetic,
+    Device,
+    HardwareLike,
+    as_arithmetic,
+    as_device,
+)
 from mxjax._src.units.matmul import CPU_TILES, LARGE_TILES, certain_outputs, multiply
 from mxjax._src.xla.primitive import Primitive
 from mxjax._src.xla.sharding import product_spec, sharded, spec_of
@@ -169,7 +176,7 @@ def _product(
     def product(a: Operand, b: Operand) -> Array:
         return rescaled(accumulated(a, b, c, hardware, cpu, length), a, b, hardware)
 
-    return backend.on_cpu(product, a, b) if cpu and hardware in (None, "native") else product(a, b)
+    return backend.on_cpu(product, a, b) if cpu and hardware in ON_BACKEND else product(a, b)
 
 
 def accumulated(
@@ -183,7 +190,7 @@ def accumulated(
     """The finished accumulator, for the inside of a primitive. Zeros follow any `length` of K."""
     if hardware == "native" and not cpu:
         return native.matmul(a, b, c, functools.partial(accumulated, hardware=None, cpu=cpu))
-    if hardware in (None, "native"):
+    if hardware in ON_BACKEND:
         return backend.matmul(a, b, c, cpu=cpu)
     route = units.route_for(hardware, a, b) if isinstance(hardware, Device) else None
     tiles = CPU_TILES if cpu else LARGE_TILES
@@ -200,7 +207,7 @@ def rescaled(total: Array, a: Operand, b: Operand, hardware: Arithmetic) -> Arra
             scales.append(scale.mT if transposed else scale)
     if not scales:
         return total
-    if hardware in (None, "native"):
+    if hardware in ON_BACKEND:
         return backend.rescaled(total, scales)
     # A kernel's alpha is the float32 product of the scales. This one cannot underflow or overflow.
     alpha = jax.lax.reduce_precision(math.prod(map(floats.signed_float64, scales)), 11, 23)
@@ -270,6 +277,6 @@ scaled_matmul_p = _primitive(
     _product,
     tangent=_tangent,
     # The backend's product is short, and its operands are calls of their own.
-    once=lambda hardware: hardware not in (None, "native"),
+    once=lambda hardware: hardware not in ON_BACKEND,
 )
 _certain_p = _primitive("mx_certain", _certain)

@@ -94,6 +94,7 @@ def _count(name: str, value: int) -> int:
 
 Device = Model | Kernel
 Arithmetic = Device | Literal["ideal", "native"] | None
+ON_BACKEND = (None, "native")  # Whose sums are not modelled.
 HardwareLike = Device | str | None
 
 
