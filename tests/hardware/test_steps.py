@@ -24,14 +24,23 @@ def traced(device, format, size=512):
     return jax.jit(functools.partial(mx.scaled_matmul, hardware=device)).trace(a, b)
 
 
-def control_flow(device, format):
-    text = traced(device, format).lower(lowering_platforms=("cuda",)).as_text()
+def control_flow(device, format, platform):
+    text = traced(device, format).lower(lowering_platforms=(platform,)).as_text()
     return text.count("stablehlo.while"), len(re.findall(r"stablehlo\.(case|if)", text))
 
 
 @pytest.mark.parametrize(("device", "format"), [("gfx950", "mxfp8"), ("hopper", "tf32")])
 def test_a_gpu_runs_one_loop_and_never_branches(device, format):
-    assert control_flow(device, format) == (1, 0)
+    assert control_flow(device, format, "cuda") == (1, 0)
+
+
+def test_a_cpu_looks_for_infinities_only_in_steps_that_may_have_some():
+    assert control_flow("gfx950", "mxfp8", "cpu")[1] == 1
+
+
+def test_a_run_of_products_is_summed_without_a_reduction():
+    text = traced("gfx1250", "mxfp8").lower(lowering_platforms=("cpu",)).as_text()
+    assert "applies stablehlo.maximum" in text and "applies stablehlo.add" not in text
 
 
 def test_only_large_products_of_coarse_elements_try_a_plain_matmul():

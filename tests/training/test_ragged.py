@@ -203,7 +203,7 @@ def test_finding_the_groups_tensor_scales_stores_no_magnitudes():
 
 
 def multiplied(monkeypatch, rows, axis):
-    """The operands of the innermost product, for 16 groups. `axis` is the summed one of the rows."""
+    """The innermost product's operands, for 16 groups. It sums this `axis` of the rows."""
     seen, accumulated = [], lowering.accumulated
     monkeypatch.setattr(lowering, "accumulated", lambda *a: seen.append(a[:2]) or accumulated(*a))
 

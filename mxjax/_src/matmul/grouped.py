@@ -177,9 +177,7 @@ def _by_rows(a: Operand, b: Operand, groups: Groups, hardware: Arithmetic, cpu: 
             first = jnp.minimum(start + step * length, groups.rows - length)
             take = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=length)
             rows = _part(a, start + step * length, take)
-            # Tied to the step, or XLA would decode all of a packed matrix before this loop.
-            own = matrix if stored else lax.optimization_barrier((matrix, step))[0]
-            new = rescaled(accumulated(rows, own, None, hardware, cpu), rows, own, hardware)
+            new = rescaled(accumulated(rows, matrix, None, hardware, cpu), rows, matrix, hardware)
             within = first - start + jnp.arange(length, dtype=jnp.int32)[:, None]
             new = jnp.where((within >= 0) & (within < size), new, take(y))
             return lax.dynamic_update_slice_in_dim(y, new, first, 0)
