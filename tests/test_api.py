@@ -6,13 +6,16 @@ import doctest
 import functools
 import importlib
 import inspect
+import os
 import re
+from pathlib import Path
 
 import pytest
 
 import mxjax
 from docs import write_api
 from docs.write_api import is_function, members, public, source
+from tests.models import folders
 
 MODULES = [importlib.import_module(name) for page in write_api.PAGES.values() for name in page]
 ENTRIES = {
@@ -107,6 +110,30 @@ def test_docstrings_say_what_is_returned_and_raised_and_have_examples():
             found[f"{name}.{key}"] = list(gaps(member, needs_example=False))
     lacking = [f"{name} lacks {', '.join(parts)}" for name, parts in found.items() if parts]
     assert not lacking, "\n".join(lacking)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("standard_promotion")
+def test_examples_that_need_a_download_or_a_card_run_on_stand_ins(tmp_path, monkeypatch):
+    from tests.probe import devices, session  # Without Triton, this skips the test.
+
+    monkeypatch.chdir(tmp_path)
+    Path("HuggingFaceTB").mkdir()
+    config = folders.LLAMA | {"vocab_size": 3000, "max_position_embeddings": 512}
+    folders.write(Path("HuggingFaceTB/SmolLM2-135M"), config | {"num_hidden_layers": 1})
+    Path("text.txt").write_text("Some text to calibrate on. " * 640)
+    session.record("hopper", devices.tiles(lambda job: "hopper"), only="e5m2 e5m2")
+    os.renames("capture.zip", "probes/capture.zip")
+    skipped = {name: x.__doc__ for name, x in ENTRIES.items() if "+SKIP" in x.__doc__}
+    assert len(skipped) == 6
+    for name, text in skipped.items():
+        test = doctest.DocTestParser().get_doctest(text.replace("+SKIP", "-SKIP"), {}, name, "", 0)
+        assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_a_recipe_shows_a_built_in_device_by_name():
+    recipe = mxjax.recipes.mxfp4_amd(hardware="gfx950")
+    assert "hardware='gfx950'" in repr(recipe) and eval(repr(recipe), dict(vars(mxjax))) == recipe
 
 
 def test_gaps_are_found():

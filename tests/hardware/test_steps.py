@@ -9,7 +9,7 @@ import pytest
 
 import mxjax as mx
 from mxjax._src.matmul import ops
-from mxjax._src.units import matmul
+from mxjax._src.units import accumulate, matmul
 from mxjax._src.units.devices import as_arithmetic
 from mxjax._src.xla.primitive import wide_types
 from tests import reference as formats
@@ -24,18 +24,29 @@ def traced(device, format, size=512):
     return jax.jit(functools.partial(mx.scaled_matmul, hardware=device)).trace(a, b)
 
 
-def control_flow(device, format, platform):
-    text = traced(device, format).lower(lowering_platforms=(platform,)).as_text()
+def trace_for_a_cpu(*shapes):
+    def product(a, b):
+        return ops.accumulated(*ops.checked_operands(a, b, None), as_arithmetic("hopper"), cpu=True)
+
+    with wide_types():
+        jax.eval_shape(product, *(jax.ShapeDtypeStruct(shape, np.float16) for shape in shapes))
+
+
+def control_flow(device, format):
+    text = traced(device, format).lower(lowering_platforms=("cuda",)).as_text()
     return text.count("stablehlo.while"), len(re.findall(r"stablehlo\.(case|if)", text))
 
 
 @pytest.mark.parametrize(("device", "format"), [("gfx950", "mxfp8"), ("hopper", "tf32")])
 def test_a_gpu_runs_one_loop_and_never_branches(device, format):
-    assert control_flow(device, format, "cuda") == (1, 0)
+    assert control_flow(device, format) == (1, 0)
 
 
-def test_a_cpu_looks_for_infinities_only_in_steps_that_may_have_some():
-    assert control_flow("gfx950", "mxfp8", "cpu")[1] == 1
+def test_a_cpu_looks_for_infinities_only_in_steps_that_may_have_some(monkeypatch):
+    asked, reach = [], accumulate._reach
+    monkeypatch.setattr(accumulate, "_reach", lambda *slabs: asked.append(1) or reach(*slabs))
+    trace_for_a_cpu((8, 64), (64, 8))
+    assert asked
 
 
 def test_a_run_of_products_is_summed_without_a_reduction():
@@ -56,11 +67,7 @@ def test_only_large_products_of_coarse_elements_try_a_plain_matmul():
 def test_the_shape_of_a_tile(monkeypatch, a, b, tile):
     tiles = []
     monkeypatch.setattr(matmul, "by_slices", lambda a, b, c, **_: tiles.append(c.shape) or c)
-
-    def product(a, b):
-        return ops.accumulated(*ops.checked_operands(a, b, None), as_arithmetic("hopper"), cpu=True)
-
-    jax.eval_shape(product, *(jax.ShapeDtypeStruct(shape, np.float16) for shape in (a, b)))
+    trace_for_a_cpu(a, b)
     assert tiles == [tile]
 
 

@@ -9,7 +9,7 @@ from mxjax._src.quantize import plugins
 from mxjax._src.quantize.quantizer import Quantizer, QuantizerLike, as_quantizer
 from mxjax._src.training.custom import OwnQuantizer, checked_transform
 from mxjax._src.training.hadamard import Hadamard
-from mxjax._src.units.devices import Arithmetic, Device, HardwareLike, as_arithmetic, route
+from mxjax._src.units.devices import Arithmetic, Device, HardwareLike, as_arithmetic, route, spelled
 from mxjax._src.units.model import Input
 
 Source = Literal["original", "forward"]
@@ -78,6 +78,12 @@ class Matmul:
     def stochastic(self) -> bool:
         """Whether the matmul needs a random key."""
         return any(part and part.stochastic for part in (self.lhs, self.rhs, self.transform))
+
+    def __repr__(self) -> str:
+        parts = [repr(self.lhs), repr(self.rhs)]
+        parts += [f"hardware={spelled(self.hardware)}"] * (self.hardware is not None)
+        parts += [f"transform={self.transform!r}"] * (self.transform is not None)
+        return f"Matmul({', '.join(parts)})"
 
     def __str__(self) -> str:
         text = " x ".join(str(operand or "float") for operand in (self.lhs, self.rhs))

@@ -81,8 +81,12 @@ class Kernel:
         return f"{self.name} ({self.evidence})"
 
     def __repr__(self) -> str:
-        model = self.model.name if self.model in MODELS.values() else self.model
-        return f"Kernel({', '.join([repr(model), *self._options()])})"
+        return f"Kernel({', '.join([spelled(self.model), *self._options()])})"
+
+
+def spelled(hardware: object) -> str:
+    """Its `repr`, but only the name of a built-in model."""
+    return repr(next((name for name, model in MODELS.items() if model == hardware), hardware))
 
 
 def _count(name: str, value: int) -> int:
