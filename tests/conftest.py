@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -18,6 +19,12 @@ def pytest_configure(config):
     for name, value in settings.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that Python would keep searching the imported ones too."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
