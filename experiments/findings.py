@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
     margin: float
 
     @classmethod
-    def of(cls, values: Iterable[float]) -> "Estimate":
+    def of(cls, values: Iterable[float]) -> Estimate:
         x = np.array(list(values))
         return cls(x.mean(), stats.t.ppf(0.975, len(x) - 1) * stats.sem(x))
 

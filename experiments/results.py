@@ -59,7 +59,7 @@ class Results:
             self._add({"run": self.run})
         try:
             earlier = read(self.path, "run")[0]["inputs"]
-        except (OSError, ValueError, LookupError, TypeError):
+        except OSError, ValueError, LookupError, TypeError:
             fail(f"{str(self.path)!r} is not a file of results. Choose another --output.")
         if changed := [
             key for key, value in self.run["inputs"].items() if earlier.get(key) != value

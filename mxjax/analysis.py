@@ -138,7 +138,7 @@ class Monitor(Meter):
         super().__init__(sample)
 
     @contextlib.contextmanager
-    def watching(self, model: nnx.Module) -> Iterator["Monitor"]:
+    def watching(self, model: nnx.Module) -> Iterator[Monitor]:
         """Starts afresh, and measures a converted model. Split the model inside the block.
 
         Yields:
@@ -307,7 +307,7 @@ def gradient_errors(
         spread = max(energies.mean() - _energy([mean[name] for name in names]), 0)
         variance = ratio(spread * draws, draws - 1)
         offset = _energy([mean[name] - exact[name] for name in names]) - variance / draws
-        cosine = np.mean(list(map(ratio, dots, np.sqrt(energies * size))))
+        cosine = np.mean(list(map(ratio, dots, np.sqrt(energies * size), strict=True)))
         bias = math.sqrt(ratio(max(offset, 0), size))
         return GradientError(label, bias, float(ratio(variance, size)), float(cosine))
 

@@ -18,7 +18,9 @@ def operands(op: Conversion | MatrixInstruction, waves: int) -> list[Any]:
     rng = np.random.default_rng(0)
     if isinstance(op, MatrixInstruction):
         a, b, c, *scales = op.layouts()
-        codes = [rng.integers(0, 256, (waves, *x.shape), np.uint8) for x in (a, b)]
+        codes: list[np.ndarray] = [
+            rng.integers(0, 256, (waves, *x.shape), np.uint8) for x in (a, b)
+        ]
         codes = [x & 0xBF if a.bits == 8 else x & 0xF for x in codes]
         codes += [rng.standard_normal((waves, *c.shape), np.float32)]
         codes += [rng.integers(120, 130, (waves, *x.shape), np.uint8) for x in scales]

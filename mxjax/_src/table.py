@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 Columns = Mapping[str, tuple[str, str]]
-Row = TypeVar("Row")
 
 
 def markdown(rows: Iterable[Mapping[str, Any]], columns: Columns) -> str:
@@ -48,7 +47,7 @@ def columns(row: Any) -> Columns:
     return {field.name: field.metadata["column"] for field in dataclasses.fields(row)}
 
 
-class Table(tuple[Row, ...], Generic[Row]):
+class Table[Row](tuple[Row, ...]):
     """A tuple of dataclasses that prints as a table."""
 
     def __repr__(self) -> str:

@@ -320,7 +320,7 @@ def _quantized(name: str, x: np.ndarray, quantizer: Quantizer, largest: float) -
         return _in_chunks(x, quantizer, scale)
     # Any other stage may look at a block's place or at its neighbours, and may give NaN.
     q = quantize(x, quantizer, tensor_scale=scale)
-    if np.isnan(dequantize(q)).any():
+    if np.isnan(np.asarray(dequantize(q))).any():
         raise ValueError(
             f"{quantizer} turns {name!r} into NaN. Make its scale rule return positive, finite "
             "scales, and its rounding finite values."

@@ -50,7 +50,7 @@ class SideFiles:
     left: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, base: Path, target: Path) -> "SideFiles":
+    def of(cls, base: Path, target: Path) -> SideFiles:
         """Those of `base`, less the folder that is being written."""
         found, own = cls(), _weight_files(base) | {"config.json", sources.INDEX}
         for path in _walk(base, skipped=target):

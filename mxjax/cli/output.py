@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import rich.console
 import rich.progress
@@ -13,7 +13,6 @@ import typer
 
 from mxjax._src.table import Columns, markdown
 
-T = TypeVar("T")
 # How XLA and Python's threads say so, in a RuntimeError.
 NO_MEMORY = "RESOURCE_EXHAUSTED|Out of memory|allocate memory|can't start new thread"
 
@@ -45,7 +44,7 @@ def working(description: str) -> Iterator[None]:
         yield
 
 
-def progress(items: Sequence[T], description: str) -> Iterable[T]:
+def progress[T](items: Sequence[T], description: str) -> Iterable[T]:
     """`items`, with a bar on standard error if that is a terminal."""
     console = rich.console.Console(stderr=True)
     hidden = not console.is_terminal

@@ -29,7 +29,7 @@ class Location(NamedTuple):
     register: int
     bit: int
     bits: int
-    scale: "Location | None" = None
+    scale: Location | None = None
 
     def __str__(self) -> str:
         top = self.bit + self.bits - 1

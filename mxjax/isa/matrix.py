@@ -169,7 +169,7 @@ def _multiply(
         return jnp.full(layout.shape, SCALE_OF_ONE[format.scale.name], np.uint8)
 
     sides = formats[0], formats[1], formats[0], formats[0], formats[1]
-    matrices = list(map(read, layouts, (a, b, c, scale_a, scale_b), sides))
+    matrices = list(map(read, layouts, (a, b, c, scale_a, scale_b), sides, strict=True))
     waves = jnp.broadcast_shapes(*(x.shape[:-2] for x in matrices))
     x, w, start, x_scales, w_scales = (jnp.broadcast_to(m, waves + m.shape[-2:]) for m in matrices)
     # The modifier takes the absolute value (2), then negates (1), on the sign bit alone.

@@ -1,7 +1,6 @@
 """Builds a chip's conversions from their names, which spell out all that they do."""
 
 import dataclasses
-from typing import Generic, TypeVar
 
 import jax.numpy as jnp
 
@@ -13,11 +12,9 @@ from mxjax.isa.narrow import Conversion
 FLOATS = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 COUNTS = {"pk": 2, "pk8": 8, "pk16": 16, "2xpk16": 32, "pk32": 32}
 
-C = TypeVar("C", bound=Conversion)
-
 
 @dataclasses.dataclass(frozen=True)
-class Family(Generic[C]):
+class Family[C: Conversion]:
     """Conversions that share a signature and their evidence."""
 
     kind: type[C]

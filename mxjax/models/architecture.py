@@ -140,7 +140,7 @@ class Architecture:
         return tuple(map(of_layer, self.routed))
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Architecture":
+    def of(cls, config: Mapping[str, Any]) -> Architecture:
         """Returns that of a `config.json`, with transformers' defaults for what it leaves out.
 
         Raises:

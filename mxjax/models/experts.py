@@ -33,7 +33,7 @@ class Routing(NamedTuple):
     weights: Array
 
     @classmethod
-    def of(cls, logits: Array, chosen: int, renormalise: bool) -> "Routing":
+    def of(cls, logits: Array, chosen: int, renormalise: bool) -> Routing:
         """Each token goes to the `chosen` experts with the largest `logits`."""
         count = logits.shape[-1]
         weights, experts = lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), chosen)

@@ -90,7 +90,7 @@ def stream(
     exclude: Patterns = (),
     dtype: DTypeLike = jnp.float32,
     revision: str | None = None,
-) -> "Streamed":
+) -> Streamed:
     """As `load`, for a model that is larger than memory.
 
     Returns:
@@ -118,7 +118,7 @@ class _Change:
     exclude: Patterns = dataclasses.field(default=(), compare=False)
 
     @classmethod
-    def of(cls, weights: Any, activations: Any, hardware: Any, exclude: Patterns) -> "_Change":
+    def of(cls, weights: Any, activations: Any, hardware: Any, exclude: Patterns) -> _Change:
         weights = None if weights is None else best_quantizer(weights)
         activations = activations if activations in (None, False) else as_served(activations)
         if any(side and side.stochastic for side in (weights, activations)):
@@ -167,7 +167,7 @@ class Streamed:
         if any(name not in self.checkpoint for name in names):
             return False
         embedding, head = (jax.tree.leaves(self.checkpoint[name]) for name in names)
-        return not all(map(np.array_equal, embedding, head))
+        return not all(map(np.array_equal, embedding, head, strict=True))
 
     def _check(self) -> None:
         a, change = self.architecture, self._change

@@ -117,7 +117,7 @@ class Pass(NamedTuple):
     census: Census
 
     @classmethod
-    def of(cls, model: Model, tokens: Any, progress: Progress = iter) -> "Pass":
+    def of(cls, model: Model, tokens: Any, progress: Progress = iter) -> Pass:
         """Holds one layer at a time, and the residual stream in the host's memory."""
         tokens = np.asarray(checked_tokens(tokens, model.architecture))
         windows, length = tokens.shape
@@ -139,7 +139,7 @@ class Pass(NamedTuple):
         _check_causal(model.head[1], "lm_head")
         return cls(tokens, np.concatenate(batches), model.head, census)
 
-    def by_token(self, reference: "Pass | None" = None, progress: Progress = iter) -> np.ndarray:
+    def by_token(self, reference: Pass | None = None, progress: Progress = iter) -> np.ndarray:
         """The losses `[1, windows, length - 1]`, and with a reference `_measure`'s other rows."""
         passes = [self] if reference is None else [self, reference]
         targets, heads = self.tokens[:, 1:], [p.head for p in passes]
@@ -155,7 +155,7 @@ class Pass(NamedTuple):
             )
         return np.concatenate(parts, 1)[:, : targets.size].reshape(-1, *targets.shape)
 
-    def score(self, reference: "Pass | None" = None, progress: Progress = iter) -> Score:
+    def score(self, reference: Pass | None = None, progress: Progress = iter) -> Score:
         """Alone, or against another model's pass over the same tokens."""
         by_token = self.by_token(reference, progress)
         with np.errstate(all="ignore"):  # A ruined model gets an infinite or NaN score.

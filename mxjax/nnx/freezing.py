@@ -155,7 +155,7 @@ def thaw(model: nnx.Module, *, exclude: Patterns = ()) -> list[str]:
         raise ValueError("No layer of this model is frozen, so there is nothing to thaw.")
     wanted = assign(Recipe(), exclude, [*layers, *(p.path for p in own)], list(everything))
     paths = [path for path in layers if wanted[path]]
-    unpacked = list(map(_unpack, paths, map(layers.get, paths)))
+    unpacked = list(map(_unpack, paths, map(layers.get, paths), strict=True))
     for path, (kernel, mask) in zip(paths, unpacked, strict=True):
         layer = layers[path]
         layer.kernel, layer.promote_dtype = kernel, layer.promote_dtype.plain
@@ -311,7 +311,7 @@ class _Origin:
     mask: tuple[Any, ...] | None
 
     @classmethod
-    def of(cls, layer: Any, repacking: Repacking) -> "_Origin":
+    def of(cls, layer: Any, repacking: Repacking) -> _Origin:
         stack, rank = len(stack_shape(layer)), layer.kernel.get_value().ndim
         metadata, sharding = layer.kernel.get_metadata(), sharding_of(layer.kernel)
         # The packed weights have been through whatever reading does, which must not apply twice.

@@ -35,7 +35,7 @@ class _Member(NamedTuple):
 class _Seat(NamedTuple):
     """A hook's place among the `members` of its group."""
 
-    relink: "_Linker"
+    relink: _Linker
     parent: weakref.ref[Any]
     members: list[_Member]
     place: int

@@ -101,7 +101,7 @@ class Dot:
         return f"{self.instruction} {side(self.form.a)} {side(self.form.b)}{sels}{mode}"
 
     @property
-    def plain(self) -> "Dot":
+    def plain(self) -> Dot:
         """The same job with selectors of 0, in the default mode."""
         return dataclasses.replace(self, sels=(0, 0), fp16_ovfl=False)
 
@@ -242,7 +242,7 @@ class WaveDot(Dot):
             matrix = layout.from_registers(image.reshape(-1, *layout.register_shape))
             return np.asarray(matrix)[_places(layout.name, *cells)]
 
-        c, a, b, *scales = map(read, self._layouts, images)
+        c, a, b, *scales = map(read, self._layouts, images, strict=True)
         d = read(self._layouts[0], buffers["result"].view("<u4").reshape(images[0].shape))
         scale_a, scale_b = scales or (a[:, :0], b[:, :0])
         return Rows(self.form, a, b, c, scale_a, scale_b, d.view(np.uint32))

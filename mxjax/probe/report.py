@@ -34,7 +34,7 @@ class Outcome:
     hint: str = ""
 
     @classmethod
-    def of(cls, job: Dot, rows: Rows, model: Model) -> "Outcome":
+    def of(cls, job: Dot, rows: Rows, model: Model) -> Outcome:
         model = model.replace(fp16_ovfl=True) if job.fp16_ovfl else model
         wrong = rows[rows[:].wrong(model)]  # A copy, so that its decoded form is not kept.
         if not len(wrong):

@@ -58,17 +58,17 @@ class Rows:
     def __len__(self) -> int:
         return len(self.c)
 
-    def __getitem__(self, which: np.ndarray | slice) -> "Rows":
+    def __getitem__(self, which: np.ndarray | slice) -> Rows:
         return Rows(self.form, *(x[which] for x in self._arrays))
 
     @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
+    def join(parts: Sequence[Rows]) -> Rows:
         """All the rows of several sets of one form."""
         columns = zip(*(part._arrays for part in parts), strict=True)
         return Rows(parts[0].form, *map(np.concatenate, columns))
 
     @functools.cached_property
-    def parts(self) -> list["Rows"]:
+    def parts(self) -> list[Rows]:
         """The first few rows, and then the others in runs that fit a cache."""
         starts = [0, *range(HEAD, len(self), PART), len(self)]
         return [self[start:stop] for start, stop in itertools.pairwise(starts)]
@@ -98,7 +98,7 @@ class Rows:
         bits = self.predict(model)
         return (bits != self.d) & ~(is_nan(bits) & is_nan(self.d))
 
-    def renumbered(self) -> "Rows":
+    def renumbered(self) -> Rows:
         """With the second and third 8 of every 32 products exchanged, and the scales left alone."""
         order = np.arange(self.form.k).reshape(-1, 2, 2, 8).swapaxes(1, 2).ravel()
         return dataclasses.replace(self, a=self.a[:, order], b=self.b[:, order])
@@ -110,7 +110,9 @@ class Rows:
         sides = (wrong.a, wrong.scale_a, self.form.a), (wrong.b, wrong.scale_b, self.form.b)
         x, y = (_decode(*side, model.signed_scales, self.form.k) for side in sides)
         with np.errstate(all="ignore"):
-            left, right = (np.ldexp(np.float64(p.values), p.exponents)[..., 0] for p in (x, y))
+            left, right = (
+                np.ldexp(np.float64(p.values), np.asarray(p.exponents))[..., 0] for p in (x, y)
+            )
             present = left * right != 0
         found, expected = wrong.d, wrong.predict(model)
 

@@ -81,7 +81,7 @@ def calibrated(
             originals = [_advance(original, state, step) for state in originals]
             if group.adds and not group.routed:  # It can repair the residual stream's errors too.
                 gap = functools.partial(_gap, source.linear(group.paths[0]).bias)
-                goals = list(map(gap, originals, ours))
+                goals = list(map(gap, originals, ours, strict=True))
             for quantizer in dict.fromkeys(choice.weights for choice in choices.values()):
                 paths = [path for path, choice in choices.items() if choice.weights == quantizer]
                 kernels = [source.linear(path).kernel[...] for path in paths]

@@ -37,7 +37,7 @@ class Moments(NamedTuple):
     dropped: Array
 
     @classmethod
-    def zeros(cls, inputs: int, wanted: int | None = None) -> "Moments":
+    def zeros(cls, inputs: int, wanted: int | None = None) -> Moments:
         """The sums over no token, if `Y` has `wanted` columns."""
         edges = np.linspace(0, inputs, -(-inputs // STRIP) + 1, dtype=int)
         strips = (np.zeros((b - a, inputs - a), np.float32) for a, b in itertools.pairwise(edges))

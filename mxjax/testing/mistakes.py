@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from mxjax._src.quantize.shuffles import SCALE_TILINGS, Shuffle
 from mxjax._src.quantize.tiling import tiles
 from mxjax.testing.problem import Decoded, Problem
-
-T = TypeVar("T")
 
 PLAIN = "row-major"  # Its rows may be padded to 4 or 8 blocks, as the shuffles' are.
 ORDERS = [*((PLAIN, tiles(1, n)) for n in (1, 4, 8)), *SCALE_TILINGS.items()]
@@ -24,7 +22,7 @@ LANE_RUNS = {
 }
 
 
-class Mistake(NamedTuple, Generic[T]):
+class Mistake[T](NamedTuple):
     """A cause, a sentence that says more, and what the kernel then works with."""
 
     cause: str

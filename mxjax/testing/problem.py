@@ -37,7 +37,7 @@ class Decoded:
     rounded_to: Element | None = None
 
     @classmethod
-    def of(cls, x: MXArray | Array, axis: int) -> "Decoded":
+    def of(cls, x: MXArray | Array, axis: int) -> Decoded:
         """From an array that is blocked along `axis`, or from plain 16-bit floats."""
         if not isinstance(x, MXArray):
             values = np.moveaxis(np.asarray(x, np.float32), axis, -1)
@@ -80,7 +80,7 @@ class Decoded:
         single = np.where(np.isfinite(single), single.clip(-wide.max, wide.max), single)
         return single.astype(ml_dtype(wide)).astype(np.float64)
 
-    def take(self, rows: np.ndarray) -> "Decoded":
+    def take(self, rows: np.ndarray) -> Decoded:
         """Only these rows."""
         scales, each = self.scales, self.tensor_scale
         return Decoded(
@@ -124,7 +124,7 @@ class Problem:
         c: ArrayLike | None,
         hardware: HardwareLike,
         dtype: np.dtype,
-    ) -> "Problem":
+    ) -> Problem:
         """From the arguments of `scaled_matmul`, which it checks alike."""
         if dtype.name not in ("float32", "bfloat16", "float16"):
             raise TypeError(
@@ -166,7 +166,7 @@ class Problem:
             result = (result.view(f"u{self.dtype.itemsize}") - beyond).view(self.dtype)
         return result.astype(np.float64)
 
-    def take(self, rows: np.ndarray, columns: np.ndarray) -> "Problem":
+    def take(self, rows: np.ndarray, columns: np.ndarray) -> Problem:
         """Only these rows and columns of the result."""
         c = self.c[..., rows[:, None], columns]
         return self.replace(a=self.a.take(rows), b=self.b.take(columns), c=c)

@@ -58,8 +58,7 @@ def compile_for(card, function, *args):
     )
     with tempfile.TemporaryDirectory() as folder:
         options = {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
-        if jax.__version_info__ >= (0, 11):
-            options["xla_dump_emitter_re"] = "llvm|ptx"
+        options["xla_dump_emitter_re"] = "llvm|ptx"
         compiled = jax.jit(function).lower(*placed).compile(options)
         ptx = "".join(path.read_text() for path in Path(folder).glob("*.ptx"))
     text = compiled.as_text()

@@ -18,7 +18,7 @@ SIDE = 1024
 VALUES = SIDE * SIDE
 X = jax.ShapeDtypeStruct((SIDE, SIDE), jnp.bfloat16)
 
-# The most kernels in a layer's forward and backward pass, under jax 0.12. Older ones make more.
+# The most kernels in a layer's forward and backward pass.
 KERNELS = {
     **{"mxfp8": 12, "ocp": 12, "qat": 12, "mxfp4_amd": 17, "mxfp4_tseng": 17, "tetrajet": 24},
     **{"deepseek": 28, "nvfp4": 38, "quartet": 43, "quartet_first_draft": 43, "quartet2": 78},
@@ -67,7 +67,7 @@ def test_a_layer_multiplies_bfloat16_in_few_kernels(card, name):
         return y, pull(dy)
 
     compiled = compile_for(card, step, X, X, X, jax.eval_shape(jax.random.key, 0))
-    assert compiled.kernels <= KERNELS[name] * (1 if jax.__version_info__ >= (0, 12) else 1.4)
+    assert compiled.kernels <= KERNELS[name]
     assert compiled.temporary_bytes <= 24 * VALUES  # All six operands, in float32.
     assert not any("tf32" in x for x in compiled.instructions)
 
@@ -85,23 +85,20 @@ def test_a_device_model_keeps_off_tf32_and_stores_no_products(card, name):
     assert not any("tf32" in x for x in compiled.instructions)
 
 
-FP4 = jax.__version_info__ >= (0, 11, 2)
-
-
 @pytest.mark.parametrize(
     ("left", "right", "on_blackwell"),
     [
         ("mxfp8", "mxfp8_e5m2", "kind::mxf8f6f4.block_scale"),
-        ("mxfp8", "mxfp4", FP4 and "kind::mxf8f6f4.block_scale"),
-        ("mxfp4", "mxfp4", FP4 and "kind::mxf4.block_scale"),
+        ("mxfp8", "mxfp4", "kind::mxf8f6f4.block_scale"),
+        ("mxfp4", "mxfp4", "kind::mxf4.block_scale"),
         ("nvfp4", "nvfp4", "blockScaledDot"),
         ("mxfp6_e2m3", "mxfp6_e2m3", False),
     ],
 )
 @pytest.mark.parametrize("shapes", [(X.shape, X.shape), ((2, 3, 130, 100), (3, 100, 200))], ids=str)
 def test_native_gets_the_cards_instruction(card, left, right, on_blackwell, shapes):
-    if (card, left) == ("b200", "nvfp4") and jax.__version_info__ >= (0, 12):
-        pytest.skip("this XLA asks cuDNN itself about the call, which needs a card")
+    if (card, left) == ("b200", "nvfp4"):
+        pytest.skip("XLA asks cuDNN itself about the call, which needs a card")
     multiply = functools.partial(mx.scaled_matmul, hardware="native")
     compiled = compile_for(card, multiply, *operands(left, right, *shapes))
     scaled = [x for x in compiled.instructions if "block" in x]

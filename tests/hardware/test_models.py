@@ -55,12 +55,10 @@ EVERY_PAIR = [("gfx1250", a, b) for a, b, legal in GFX1250 if legal] + [
 ]
 
 
-# This compiles in a quarter of the time. Later releases of XLA have only the slower emitters.
-EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 unoptimised = jax.jit(
     mx.scaled_matmul,
     static_argnames="hardware",
-    compiler_options={"xla_backend_optimization_level": 0} | EMITTERS,
+    compiler_options={"xla_backend_optimization_level": 0},
 )
 
 

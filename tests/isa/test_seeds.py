@@ -121,5 +121,5 @@ def test_hashes():
     bits = x.view(np.uint32).tolist()
     assert seeds.hipblaslt(x).tolist() == [reference.prng(b) for b in bits]
     assert seeds.primus_turbo(threads, 9).tolist() == [wang(t ^ 9) for t in threads.tolist()]
-    expected = list(map(composable, bits, threads.tolist()))
+    expected = list(map(composable, bits, threads.tolist(), strict=True))
     assert seeds.composable_kernel(x, threads, 42).tolist() == expected

@@ -149,10 +149,7 @@ def call(model, x):
 
 
 # For tests of how a model is wired. The loops are fused as usual, but compile in half the time.
-# Later releases of XLA have only the slower emitters.
-UNOPTIMISED = {"xla_backend_optimization_level": 0} | (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
 def unoptimised(function):

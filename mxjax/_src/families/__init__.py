@@ -68,14 +68,14 @@ class Family:
     readers: Names = READERS
     wiring: Wiring | None = None
 
-    def but(self, **changes: Any) -> "Family":
+    def but(self, **changes: Any) -> Family:
         return dataclasses.replace(self, **changes)
 
     def stack(self, name: str) -> Stack | None:
         """What a tensor is, if it holds stacked experts."""
         return next((stack for stack in self.stacks if ends_with(name, [stack.name])), None)
 
-    def oriented(self, config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> "Family":
+    def oriented(self, config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Family:
         """With its stacks' axes as a checkpoint has them, or with no stacks if neither order fits.
 
         Some releases of transformers save them turned. The model's width tells the two apart.

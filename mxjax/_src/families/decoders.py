@@ -33,7 +33,7 @@ class Wiring:
     ends: Names = ("embed_tokens", "layers", "norm", "lm_head")
     positions: str = ""
 
-    def but(self, reads: Mapping[str, Any], **changes: Any) -> "Wiring":
+    def but(self, reads: Mapping[str, Any], **changes: Any) -> Wiring:
         """With more keys to read, or other defaults."""
         return dataclasses.replace(self, reads={**self.reads, **reads}, **changes)
 

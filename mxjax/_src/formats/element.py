@@ -71,12 +71,12 @@ class Element:
             object.__setattr__(self, field.name, value)
 
     @classmethod
-    def integer(cls, bits: int) -> "Element":
+    def integer(cls, bits: int) -> Element:
         """Returns the symmetric integers of `bits` bits, over `2**(bits - 2)` as in MXINT8."""
         return cls(1, bits - 2, bias=1, twos_complement=True)
 
     @staticmethod
-    def codebook(values: Any) -> "Element":
+    def codebook(values: Any) -> Element:
         """Returns the element whose codes stand for these values, in rising order.
 
         Raises:

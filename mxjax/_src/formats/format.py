@@ -86,13 +86,13 @@ class Format:
         """Length of a block along one axis; for a tile, along the last."""
         return self.block[-1] if isinstance(self.block, tuple) else self.block
 
-    def along(self, axis: int) -> "Format":
+    def along(self, axis: int) -> Format:
         """Returns the format of the vectors along axis -1 or -2, in which a tile is many blocks."""
         block = self.block
         return dataclasses.replace(self, block=block[axis]) if isinstance(block, tuple) else self
 
     @property
-    def mT(self) -> "Format":
+    def mT(self) -> Format:
         """The format with the sides of any tiles swapped."""
         block = self.block
         return dataclasses.replace(self, block=block[::-1]) if isinstance(block, tuple) else self

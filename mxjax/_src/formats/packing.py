@@ -73,7 +73,8 @@ def _straddling_words(runs: Array, bits: int, axis: int) -> Array:
     run, count = runs.shape[axis], runs.shape[axis] * bits // 32
     width = max((32 * w + 31) // bits - 32 * w // bits + 1 for w in range(count))
     starts = np.minimum(32 * np.arange(count) // bits, run - width)
-    windows = jnp.stack([lax.slice_in_dim(runs, i, i + width, axis=axis) for i in starts], axis - 1)
+    slices = [lax.slice_in_dim(runs, i, i + width, axis=axis) for i in starts.tolist()]
+    windows = jnp.stack(slices, axis - 1)
     places = (starts[:, None] + np.arange(width)) * bits - 32 * np.arange(count)[:, None]
     shifts = places.reshape(count, width, *[1] * (-1 - axis))
     up, down = (np.maximum(s, 0).astype(np.uint32) for s in (shifts, -shifts))

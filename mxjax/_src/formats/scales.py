@@ -71,11 +71,11 @@ class Scales(NamedTuple):
     value: Array | None = None
     moderate: bool = False
 
-    def with_codes(self, block: Array) -> "Scales":
+    def with_codes(self, block: Array) -> Scales:
         """With other block scales."""
         return self._replace(block=block, value=None)
 
-    def inside(self, elements: Array) -> "Scales":
+    def inside(self, elements: Array) -> Scales:
         """With block scales that a GPU decodes inside its loop over `elements`."""
         if not on_cuda() or self.block is None or self.value is not None:
             return self

@@ -124,9 +124,9 @@ def rescaled(total: Array, scales: list[Array]) -> Array:
         significand, exponent = significand * jnp.where(ordinary, unit, scale), exponent + shift
     first = jnp.clip(exponent, -126, 125)
     rest = floats.power_of_two(jnp.clip(exponent - first, -126, 127))
-    factors = significand * floats.power_of_two(first), rest
+    factors = [significand * floats.power_of_two(first), rest]
     if on_cuda() and rest.size == 1:  # Or each step above would be a kernel.
-        factors = tuple(stored(jnp.stack(factors)))
+        factors = list(stored(jnp.stack(factors)))
     return total * factors[0] * factors[1]
 
 

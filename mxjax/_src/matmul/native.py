@@ -42,23 +42,21 @@ def _block_scaled_dot(a: Array, b: Array, a_scales: Array, b_scales: Array) -> A
 
 
 class Path(NamedTuple):
-    """Operands that a product takes without rounding them, on a platform and from a release on."""
+    """Operands that a product takes without rounding them, on a platform."""
 
     platform: str
     formats: tuple[str, ...]
     product: Product
-    since: tuple[int, ...] = ()
 
     def takes(self, x: Operand) -> bool:
-        if x.format is None or 0 in x.shape or jax.__version_info__ < self.since:
+        if x.format is None or 0 in x.shape:
             return False
         return Input.of(x.format.along(x.axis)) in (Input.of(FORMATS[n]) for n in self.formats)
 
 
 FP8 = ("mxfp8_e4m3", "mxfp8_e5m2")
 PATHS = [
-    Path("cuda", FP8, _scaled_dot),
-    Path("cuda", (*FP8, "mxfp4"), _scaled_dot, since=(0, 11, 2)),  # Older ones fail to compile it.
+    Path("cuda", (*FP8, "mxfp4"), _scaled_dot),
     Path("cuda", ("nvfp4",), _block_scaled_dot),
     Path("rocm", FP8, _scaled_dot),
     Path("rocm", ("mxfp4",), _scaled_dot),

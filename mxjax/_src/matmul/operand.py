@@ -57,7 +57,7 @@ class Operand:
             return self.quantizer.stored_format
         return self.x.format if self.packed else None
 
-    def pack(self) -> "Operand":
+    def pack(self) -> Operand:
         """With its floats quantised now."""
         assert self.quantizer is not None
         x = ops.quantize(

@@ -27,7 +27,7 @@ def run(
 
     The matrices are what a device takes on this route, or without one, what the ideal sum does.
     """
-    left, right = map(_matrices, (a, b), route.inputs if route else (None, None))
+    left, right = map(_matrices, (a, b), route.inputs if route else (None, None), strict=True)
     signed = route is None or route.unit.signed_scales
     batch = jnp.broadcast_shapes(left[0].shape[:-2], right[0].shape[:-2])
     m, n = left[0].shape[-1], right[0].shape[-1]

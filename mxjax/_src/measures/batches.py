@@ -107,7 +107,7 @@ def _by_batches(
             kernel(*(None if x is None else x[start : start + batch] for x in stacked))
             for start in range(0, size, batch)
         ]
-    return list(map(unstack, *results))
+    return list(map(unstack, *results, strict=True))
 
 
 @functools.partial(jax.jit, static_argnames="format")

@@ -58,7 +58,7 @@ def _stepwise(a: Piece, b: Piece, length: int, format: Format, model: Model) -> 
 
 def ideal(a: Piece, b: Piece) -> np.ndarray:
     """The exact `a.T @ b`, rounded once to float32."""
-    x, y = (np.ldexp(float64(p.values[0]), p.exponents[0]).T for p in (a, b))
+    x, y = (np.ldexp(float64(p.values[0]), np.asarray(p.exponents[0])).T for p in (a, b))
     # Products are exact in float64, so a sum errs by less than this, in whatever order it is made.
     total, bound = dots(x, y), dots(np.abs(x), np.abs(y)) * (x.shape[1] * 2.0**-52)
     doubtful = (total - bound).astype(np.float32) != (total + bound).astype(np.float32)

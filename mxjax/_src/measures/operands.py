@@ -52,7 +52,7 @@ def _sums(x: Array, used: Operand, count: Array, sample: int | None) -> Array:
     signal, noise, *counts = lax.reduce(  # One pass, where four sums would each store their terms.
         tuple(term.astype(jnp.float64) for term in terms),
         (np.float64(0),) * len(terms),
-        lambda first, second: tuple(map(jnp.add, first, second)),
+        lambda first, second: tuple(map(jnp.add, first, second, strict=True)),
         range(x.ndim),
     )
     measured = count * np.float64(x.size / max(size, 1))

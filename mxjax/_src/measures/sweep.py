@@ -65,7 +65,7 @@ def measure(
 
     totals = [QuantizationError(nbytes=_storage(rows, format)) for format in formats]
     for errors in pool.map(in_window, rows.windows(batches.run_length(*formats))):
-        totals = list(map(operator.add, totals, errors))
+        totals = list(map(operator.add, totals, errors, strict=True))
     return Measured(totals, sample, tensor.format if isinstance(tensor, MXArray) else None)
 
 

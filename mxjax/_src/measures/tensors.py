@@ -47,7 +47,7 @@ class QuantizationError:
     product_signal: float = 0
     product_noise: float = 0
 
-    def __add__(self, other: "QuantizationError") -> "QuantizationError":
+    def __add__(self, other: QuantizationError) -> QuantizationError:
         return QuantizationError(*(x + vars(other)[name] for name, x in vars(self).items()))
 
     @property

@@ -156,7 +156,7 @@ def dot_stages(
     model, length = as_model(hardware, "dot_stages"), left.shape[-1]
     route = units.route_for(model, left, right)
     x, y = left.values(), right.values()
-    finite = all(np.isfinite(t).all() for t in (x, y, 0 if c is None else c))
+    finite = all(np.isfinite(np.asarray(t)).all() for t in (x, y, 0 if c is None else c))
     if (x.size, y.size) != (length, length) or not 0 < length <= LONGEST_DOT or not finite:
         raise ValueError(
             f"dot_stages follows one row and one column of 1 to {LONGEST_DOT} finite values; got "

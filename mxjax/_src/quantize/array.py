@@ -72,7 +72,7 @@ class MXArray:
         format: Format | str,
         axis: int = -1,
         tensor_scale: ArrayLike | None = None,
-    ) -> "MXArray":
+    ) -> MXArray:
         """Returns the array that has these codes.
 
         Args:
@@ -114,7 +114,7 @@ class MXArray:
         format: Format | str,
         axis: int = -1,
         tensor_scale: ArrayLike | None = None,
-    ) -> "MXArray":
+    ) -> MXArray:
         """Returns what `from_codes` does, for elements and scales of their ml_dtypes types.
 
         Raises:
@@ -138,7 +138,7 @@ class MXArray:
         *,
         shuffle: Tiling | str | None = None,
         length: int | None = None,
-    ) -> "MXArray":
+    ) -> MXArray:
         """Returns the array that a kernel's bytes stand for: NumPy's, JAX's or PyTorch's.
 
         Args:
@@ -246,7 +246,7 @@ class MXArray:
         """The block scales as float32, without the tensor scale; `None` without blocks."""
         return None if self.scales is None else _scale_values(self.scales, self.format)
 
-    def __getitem__(self, index: Any) -> "MXArray":
+    def __getitem__(self, index: Any) -> MXArray:
         """Returns a part, still packed. Blocked axes take slices of whole blocks.
 
         Examples:
@@ -258,7 +258,7 @@ class MXArray:
         return sliced(self, index, _store_jitted)
 
     @property
-    def mT(self) -> "MXArray":
+    def mT(self) -> MXArray:
         """The array with its last two axes swapped, still packed."""
         if self.ndim < 2:
             raise ValueError(f"{self} has no two axes to swap.")

@@ -186,7 +186,7 @@ def _checked_scales(scales: ArrayLike, quantizer: Quantizer, blocks: Blocks) -> 
     if scales.shape not in (shape, ()):
         raise ValueError(f"scales must have shape {shape}, one for each block; got {scales.shape}.")
     known = not isinstance(scales, jax.core.Tracer)
-    if known and np.any((np.asarray(scales) < 0) | np.isinf(scales)):
+    if known and np.any((np.asarray(scales) < 0) | np.isinf(np.asarray(scales))):
         raise ValueError(
             "scales must be positive and finite. To learn them, learn their logarithms."
         )

@@ -1,7 +1,8 @@
 """Calls the functions that users give as stages, and checks what they return."""
 
 import inspect
-from collections.abc import Callable
+from annotationlib import Format
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -30,13 +31,17 @@ def checked_callable(what: str, function: Any) -> Any:
     return function
 
 
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Those of a user's function, whose annotations may name what is not imported."""
+    try:
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    except TypeError, ValueError:  # It has no signature.
+        return {}
+
+
 def takes_key(function: Callable[..., Any]) -> bool:
     """Whether a function has a parameter `key`, unless its attribute `stochastic` is false."""
-    try:
-        named = "key" in inspect.signature(function).parameters
-    except ValueError:  # It has no signature.
-        return False
-    return named and getattr(function, "stochastic", True)
+    return "key" in parameters(function) and getattr(function, "stochastic", True)
 
 
 def call(

@@ -108,7 +108,7 @@ class Quantizer:
         *,
         global_scale: float | None = None,
         **options: Any,
-    ) -> "Quantizer":
+    ) -> Quantizer:
         """Returns the quantiser with another library's bits: its ties, clamps and faults too.
 
         Args:

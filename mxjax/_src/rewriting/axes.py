@@ -43,7 +43,7 @@ def labels(
             else:
                 shapes = [graph.shapes[operand] for operand in step.ins]
                 new = _carried(step, operands, shapes, graph.shapes[value])
-            found[value] = tuple(map(operator.or_, found[value], new))
+            found[value] = tuple(map(operator.or_, found[value], new, strict=True))
     return found
 
 

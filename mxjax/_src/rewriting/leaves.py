@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxjax._src.quantize import plugins
 from mxjax._src.rewriting.graph import Graph
 
 Origin = Literal["argument", "model", "closure", "constant"]
@@ -59,10 +60,7 @@ def is_array(x: Any) -> bool:
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names of the first positional arguments, or their indices if they have none."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
+    parameters = plugins.parameters(function).values()
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [named[i] if i < len(named) else str(i) for i in range(count)]
 

@@ -45,7 +45,7 @@ class Stored:
     dtype: Any = dataclasses.field(metadata=_STATIC)
     transform: Any = dataclasses.field(metadata=_STATIC)
 
-    def after(self, eqn: Any) -> "Stored | None":
+    def after(self, eqn: Any) -> Stored | None:
         """The result of a transpose or a cast."""
         if eqn.primitive.name == "transpose":
             axes = tuple(self.axes[i] for i in eqn.params["permutation"])

@@ -43,7 +43,7 @@ class Turn(NamedTuple):
     watch: Watch | None = None
     counts: tuple[Array, ...] = ()
 
-    def fold(self, index: Any) -> "Turn":
+    def fold(self, index: Any) -> Turn:
         return self if self.key is None else self._replace(key=fold_in(self.key, index))
 
 
@@ -191,7 +191,7 @@ def _while(eqn: Any, runs: Sequence[Body], turn: Turn, args: list[Any]) -> list[
         if going.ndim:  # Under vmap each example has a condition, and those that are done wait.
             axes = tuple(range(going.ndim))
             masks = (lax.broadcast_in_dim(going, jnp.shape(x), axes) for x in new)
-            new = list(map(lax.select, masks, new, old))
+            new = list(map(lax.select, masks, new, old, strict=True))
         return state(count + 1, new)
 
     return lax.while_loop(lambda now: now[2].any(), step, state(jnp.int32(0), args[n:]))[1]

@@ -69,7 +69,7 @@ def find_sites(
     seeds = {value: axes.presumed(len(leaf.shape), leaf.floats) for value, leaf in at.items()}
     pairs = [] if named is not None else _pairs(graph, flow, seeds)
 
-    def reading(origins: Sequence[str], split: bool = False) -> "_Reading":
+    def reading(origins: Sequence[str], split: bool = False) -> _Reading:
         bundles = bundles_of(leaves, origins, split=split)
         weights = infer_weights(pairs, bundles, attention) if named is None else 0
         for i, leaf in enumerate(leaves):

@@ -28,7 +28,7 @@ def transform(
     exclude: Patterns = (),
     attention: bool = False,
     monitor: Observer | None = None,
-) -> "Transformed":
+) -> Transformed:
     """`function`, with its matmuls and convolutions computed by `recipe`.
 
     Weights times activations is a linear layer, whichever side the weights are on, and activations

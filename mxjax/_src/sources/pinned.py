@@ -22,7 +22,7 @@ class PinnedFile(io.RawIOBase):
         if -tick < (age := (time.time_ns() - changed) / 1e9) < tick:
             time.sleep(tick - age)
 
-    def reopened(self) -> "PinnedFile":
+    def reopened(self) -> PinnedFile:
         """The same bytes, from the start."""
         return PinnedFile(self.path, self._status)
 

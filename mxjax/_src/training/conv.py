@@ -29,7 +29,7 @@ class Mask:
     known: tuple[tuple[int, ...], bytes] | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, mask: Any, rank: int) -> "Mask":
+    def of(cls, mask: Any, rank: int) -> Mask:
         """From a mask for kernels of `rank` axes, or for a stack of them."""
         if isinstance(mask, jax.core.Tracer):
             return cls(mask != 0, None)

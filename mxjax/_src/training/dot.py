@@ -44,7 +44,7 @@ class Frozen:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def reshape(self, *shape: int) -> "Frozen":
+    def reshape(self, *shape: int) -> Frozen:
         return dataclasses.replace(self, shape=shape)
 
 

@@ -77,7 +77,7 @@ def transformed(config: Matmul, tensors: Any, role: Role, key: Any) -> list[Any]
             return dataclasses.replace(x, x=one(x.x, axis))
         return x if isinstance(x, MXArray | None) else apply_transform(transform, x, axis, key)
 
-    return list(map(one, tensors, role.axes))
+    return list(map(one, tensors, role.axes, strict=True))
 
 
 def operand(x: Tensor, quantizer: Side, axis: int, key: Any, index: int) -> Operand:
@@ -202,7 +202,9 @@ def _save(call: Call, recipe: Recipe, given: Tensor, used: Operand) -> tuple[Ope
 def _linear_forward(x: Tensor, w: Tensor, call: Call, recipe: Recipe) -> tuple[Array, Any]:
     config = recipe.forward
     used = _operands(config, (x, w), FORWARD, call)
-    (a, saved_x), (b, saved_w) = map(functools.partial(_save, call, recipe), (x, w), used)
+    (a, saved_x), (b, saved_w) = map(
+        functools.partial(_save, call, recipe), (x, w), used, strict=True
+    )
     # What is seen waits for the backward pass, which runs once even if this one is repeated.
     y, seen = _observed(FORWARD, config, (x, w), used, _multiply(config, [a, b], call), call)
     return y.astype(call.dtype), (saved_x, saved_w, call, seen)

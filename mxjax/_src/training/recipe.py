@@ -143,7 +143,7 @@ class Recipe:
         """Whether the recipe needs a random key."""
         return any(matmul.stochastic for matmul in (self.forward, self.dgrad, self.wgrad))
 
-    def per_token(self) -> "Recipe":
+    def per_token(self) -> Recipe:
         """Returns this recipe with no forward scale shared between tokens, for a causal model.
 
         Only tensor scales and tiles on the activations are shared, so MX recipes stay as they are.

@@ -220,7 +220,9 @@ def _reach(a: Piece, b: Piece) -> Array:
     # XLA makes a slow tree of a long reduction, unless that has two results.
     least, length = np.int16(NO_EXPONENT), max(x.size, y.size)
     both = [jnp.pad(t, (0, length - t.size), constant_values=least) for t in (x, y)]
-    x, y = lax.reduce(materialize(both), [least] * 2, lambda s, t: list(map(lax.max, s, t)), [0])
+    x, y = lax.reduce(
+        materialize(both), [least] * 2, lambda s, t: list(map(lax.max, s, t, strict=True)), [0]
+    )
     return largest(x + y)
 
 

@@ -147,7 +147,7 @@ class Route(NamedTuple):
     split_k: int
 
     @property
-    def mirrored(self) -> "Route":
+    def mirrored(self) -> Route:
         """For the same operands in the other order."""
         return self._replace(inputs=self.inputs[::-1], late=self.late[::-1])
 

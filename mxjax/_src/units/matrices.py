@@ -75,7 +75,7 @@ class Matrices:
     length: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> "Matrices":
+    def of(cls, codes: Array, scales: Array | None, input: Input, signed: bool) -> Matrices:
         """From codes that are not padded yet."""
         length = codes.shape[1]
         padded = resize(codes, 1, math.ceil(length / LONGEST_PIECE) * LONGEST_PIECE)

@@ -25,7 +25,7 @@ class Input(NamedTuple):
     scale: Element | None = None
 
     @classmethod
-    def of(cls, format: Format) -> "Input":
+    def of(cls, format: Format) -> Input:
         return cls(format.element, format.block_size, format.scale)
 
     @property
@@ -38,7 +38,7 @@ class Input(NamedTuple):
         """Whether it is bfloat16, float16 or TF32."""
         return self.element in WIDE.values()
 
-    def fits(self, own: "Input") -> bool:
+    def fits(self, own: Input) -> bool:
         """Whether an instruction for `own` can take it, with each scale repeated if need be."""
         whole = (self.block or 1) % (own.block or 1) == 0
         return whole and (self.element, self.scale) == (own.element, own.scale)
@@ -129,7 +129,7 @@ class Model:
     nan_bits: int = 0x7FFFFFFF
     operand_nan_bits: int | None = None
     keeps_c_nan: bool = False
-    paths: tuple["Model", ...] = dataclasses.field(default=(), repr=False)
+    paths: tuple[Model, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for stage in ("group", "sum", "c", "result"):
@@ -174,7 +174,7 @@ class Model:
                     "bfloat16 and TF32. Those two and float16 take no scales."
                 )
 
-    def replace(self, **changes: Any) -> "Model":
+    def replace(self, **changes: Any) -> Model:
         """Returns a model with other parameters, in its paths too unless `paths` is given.
 
         Its evidence is `"inferred"`, unless only the device's own `modes` change. A path for 16-bit
@@ -204,7 +204,7 @@ class Model:
         """Returns whether the unit has an instruction for these formats."""
         return find_unit(self, *seen_by_unit(Input.of(a), Input.of(b))) is not None
 
-    def path(self, a: Format, b: Format) -> "Model":
+    def path(self, a: Format, b: Format) -> Model:
         """Returns the model that multiplies these formats.
 
         Raises:
@@ -216,7 +216,7 @@ class Model:
         return unit
 
     @property
-    def units(self) -> tuple["Model", ...]:
+    def units(self) -> tuple[Model, ...]:
         """Its paths and itself, in the order in which they are offered a pair of formats."""
         return (*self.paths, self)
 

@@ -10,7 +10,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from mxjax._src.xla.fusion import Tree, materialize
+from mxjax._src.xla.fusion import materialize
 
 # JAX's caches tell its values apart, so no trace for a GPU is ever reused for a CPU.
 _tracing = jax.make_user_context(False)
@@ -31,7 +31,7 @@ def for_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
     return lowering
 
 
-def stored(x: Tree) -> Tree:
+def stored[Tree](x: Tree) -> Tree:
     """`materialize`, on a GPU too, where it ends the kernel that computes `x`."""
     return lax.optimization_barrier(x) if on_cuda() else materialize(x)
 

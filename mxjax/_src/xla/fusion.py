@@ -1,7 +1,7 @@
 """Control over which loops and branches XLA merges."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-Tree = TypeVar("Tree")
+
+class Identity(Protocol):
+    def __call__[Tree](self, x: Tree) -> Tree: ...
 
 
-def _on_cpu(function: Callable[[Any], Any]) -> Callable[[Tree], Tree]:
+def _on_cpu(function: Callable[[Any], Any]) -> Identity:
     """The identity on pytrees, which a CPU computes as `function` of their leaves."""
     primitive = core.Primitive(f"mx_{function.__name__}")
     primitive.multiple_results = True
@@ -28,7 +30,7 @@ def _on_cpu(function: Callable[[Any], Any]) -> Callable[[Tree], Tree]:
 
     mlir.register_lowering(primitive, mlir.lower_fun(lowering), platform="cpu")
 
-    def bind(x: Tree) -> Tree:
+    def bind[Tree](x: Tree) -> Tree:
         leaves, tree = jax.tree.flatten(x)
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
         return jax.tree.unflatten(tree, primitive.bind(*leaves)) if traced else x

@@ -85,7 +85,7 @@ class ScaleRule:
         """Raises if its settings do not fit the quantiser's."""
 
     @property
-    def without_transform(self) -> "ScaleRule":
+    def without_transform(self) -> ScaleRule:
         """What stands in for it where no transform may mix the values, as in attention."""
         return self
 
