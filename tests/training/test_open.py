@@ -170,6 +170,17 @@ def test_ideal_arithmetic_takes_an_unquantised_operand():
     assert_same_bits(y, exact.astype(np.float32))
 
 
+def test_annotations_may_name_what_is_not_imported():
+    def rule(blocks: Absent, format):  # noqa: F821
+        return abs(blocks).max(-1) / 4
+
+    def layer(x: Absent, w: Absent):  # noqa: F821
+        return x @ w
+
+    quantised = mx.transform(layer, mx.recipes.ocp(mx.Quantizer("mxfp4", rule)), weights=["w"])
+    assert quantised(jnp.full(32, 1.0), jnp.full(32, 2.0)) == 64
+
+
 def test_the_same_function_is_not_traced_again():
     calls = []
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import stat
 import textwrap
 import zipfile
 import zlib
@@ -54,11 +55,13 @@ def reading(path: Path) -> Iterator[None]:
 def exists(path: Path) -> bool:
     """Whether there is a file or folder. A broken link, or a pipe, which may block, is an error."""
     with reading(path):
-        if path.is_symlink():
-            path.stat()
-        if path.exists() and not (path.is_file() or path.is_dir()):
+        try:
+            path.lstat()  # `Path.exists` would take a forbidden file for a missing one.
+        except FileNotFoundError, NotADirectoryError:
+            return False
+        if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
             raise SourceError(f"{str(path)!r} is a pipe or a device. Copy it to an ordinary file.")
-        return path.exists()
+        return True
 
 
 def read_json(path: Path) -> dict[str, Any]:
