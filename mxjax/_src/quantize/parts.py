@@ -18,6 +18,7 @@ from mxjax._src.quantize.roundings import OwnRounding, as_floats, limit
 from mxjax._src.quantize.rules.like import Like
 from mxjax._src.quantize.rules.rule import Site
 from mxjax._src.quantize.scaling import choose_scales, in_the_loop
+from mxjax._src.xla.cuda import pinned
 from mxjax._src.xla.fusion import keep_shape, largest, materialize
 from mxjax._src.xla.primitive import Primitive
 
@@ -86,6 +87,7 @@ def unpack(array: MXArray) -> Parts:
         None if array.scales is None else keep_shape(blocks.spread(array.scales)).astype(jnp.int32),
         None if array.tensor_scale is None else blocks.spread(array.tensor_scale),
     )
+    code = code if scales.block is None else pinned(code, scales.block)
     sign, magnitude = codes.decode(code, array.format.element, unpacked=True)
     return Parts(blocks, sign, magnitude, code, scales, array.tensor_scale, in_range=False)
 
@@ -178,6 +180,7 @@ def _rounded(
         # Under any other scale than a power of two, a kernel divides first, and converts a float32.
         dtype = site.dtype if quantizer.only_shifts else jnp.float32
         source = noise(site.key, quantizer.hardware, blocks, bits, dtype)  # type: ignore[arg-type]
+        bits = pinned(bits, source)
     if isinstance(rule, Like):  # It may overflow, and NaN in its arithmetic spoils the block.
         bits = rule.scaled(site, scales)
         scaled = bits & MAGNITUDE

@@ -81,8 +81,8 @@ def in_the_loop(site: Site, scales: Scales, rule: ScaleRule, *, packed: bool) ->
     whole = isinstance(size, int) and size == magnitudes.size
     if simple and whole and size >= WORTH_ONE_KERNEL and not packed:
         largest = fused_maximum(magnitudes, site.blocks.axis)
-    else:
-        largest = inside(site.largest, magnitudes)
+    else:  # XLA would make the same kernel of a part of the work, and store its result.
+        largest = inside(stored(site.largest), magnitudes)
     bits = rule.values(site._replace(largest=largest))
     return scales._replace(value=from_bits(jnp.where(largest < INF, bits, NAN)))
 

@@ -253,6 +253,9 @@ def _linear_backward(recipe: Recipe, residuals: Any, dy: Array) -> tuple[Any, An
         return y
 
     dx = None if x.dtype is None else x.cotangent(product(DGRAD, dy, w.for_dgrad(recipe)))
+    if recipe.backward_from == "forward" and recipe.dgrad.transform and recipe.wgrad.transform:
+        # Or a GPU decodes and transforms the operands of both at once, and holds them all.
+        dx, dy = lax.optimization_barrier((dx, dy))
     dw = None if w.dtype is None else w.cotangent(product(WGRAD, x.floats(), dy))
     if call.watch is not None:
         call.watch.send(seen)

@@ -49,6 +49,14 @@ def inside(x: Array, elements: Array) -> Array:
     return repeated(x, elements) if on_cuda() else x
 
 
+def pinned(x: Array, other: Array) -> Array:
+    """Integers whose shape a GPU keeps for the steps that follow, as `other` broadcasts to it.
+
+    XLA would take some of those before the reshape that made `x`, and then store their result.
+    """
+    return x | _zeros(other.view(jnp.int32)).astype(x.dtype) if on_cuda() else x
+
+
 def fused_maximum(magnitudes: Array, axis: int) -> Array:
     """The maximum along an axis, at every position, in the form that XLA takes for a softmax.
 
